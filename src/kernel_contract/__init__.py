@@ -1,0 +1,37 @@
+"""A twelve-gate verifier for GPU kernels, behind a Gymnasium environment."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+if TYPE_CHECKING:
+    from kernel_contract.core.reward import Reward
+    from kernel_contract.core.verdict import Verdict
+    from kernel_contract.env.contract_env import KernelContractEnv
+    from kernel_contract.pool.verifier import Verifier
+
+__version__ = "0.1.0"
+__all__ = ["KernelContractEnv", "Reward", "Verdict", "Verifier"]
+
+# Resolved on first use: runners import this package too, and must not carry the judge's code in memory.
+_HOMES = {
+    "KernelContractEnv": "env.contract_env",
+    "Reward": "core.reward",
+    "Verdict": "core.verdict",
+    "Verifier": "pool.verifier",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+gymnasium.register(
+    "KernelContract-v0",
+    entry_point="kernel_contract.env.contract_env:KernelContractEnv",
+    vector_entry_point="kernel_contract.env.vector:make_vector_env",
+    nondeterministic=True,  # Timings differ from run to run.
+)

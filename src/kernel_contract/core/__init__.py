@@ -1,0 +1,1 @@
+"""Records and small functions that every other part shares."""

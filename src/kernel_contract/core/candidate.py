@@ -1,0 +1,93 @@
+"""Find the code in a model's reply."""
+
+import ast
+import re
+import textwrap
+import warnings
+from dataclasses import dataclass
+
+from kernel_contract.core.errors import Refused, describe
+
+MAX_REPLY_BYTES = 1_000_000
+ENTRY_POINTS = ("ModelNew", "Model")
+
+_FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+#.-]*)[ \t]*$")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    source: str
+    entry: str
+
+
+def check_size(reply: str) -> None:
+    if len(reply) > MAX_REPLY_BYTES or len(reply.encode(errors="replace")) > MAX_REPLY_BYTES:
+        raise Refused(f"the reply is above the size limit of {MAX_REPLY_BYTES:,} bytes")
+
+
+def extract(reply: str) -> Candidate:
+    """Take a bare file as it is. From a reply, drop the reasoning and take the last block that defines the class."""
+    check_size(reply)
+    reply = reply.removeprefix("\ufeff").replace("\r\n", "\n")
+    if bare := _as_file(reply):
+        return bare
+    answer = reply.rpartition("</think>")[2]
+    if "<think>" in answer:
+        raise Refused("the reply has no code: it ends inside its reasoning")
+    blocks = _blocks(answer)
+    for entry in ENTRY_POINTS:
+        pattern = re.compile(rf"^[ \t]*(class[ \t]+{entry}\b|{entry}[ \t]*=)", re.MULTILINE)
+        for block in reversed(blocks or [answer]):
+            if pattern.search(block):
+                parse(block)
+                return Candidate(block, entry)
+    raise Refused("no code block in the reply defines class ModelNew" if blocks else "the reply has no code")
+
+
+def parse(source: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except SyntaxError as error:
+        raise Refused(f"syntax error on line {error.lineno}: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise Refused(f"the code cannot be parsed: {describe(error, 200)}") from None
+
+
+def _as_file(text: str) -> Candidate | None:
+    try:
+        tree = parse(text)
+    except Refused:
+        return None
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+    for entry in ENTRY_POINTS:
+        if entry in names:
+            return Candidate(text, entry)
+    if any(isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef) for node in tree.body):
+        raise Refused("the code does not define class ModelNew")
+    return None
+
+
+def _blocks(text: str) -> list[str]:
+    """Fenced blocks. The last may be unclosed, and a fence that names a language always opens a new one."""
+    blocks: list[list[str]] = []
+    opener = ""
+    for line in text.split("\n"):
+        fence = _FENCE.search(line[-80:])
+        before = line[-80:][: fence.start()] if fence else line
+        if fence and not opener:
+            opener = fence[1]
+            blocks.append([])
+        elif fence and fence[1].startswith(opener) and not before.strip():
+            if fence[2]:
+                blocks.append([])
+            else:
+                opener = ""
+        elif opener:
+            blocks[-1].append(line)
+    return [textwrap.dedent("\n".join(lines)) + "\n" for lines in blocks]

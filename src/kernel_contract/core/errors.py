@@ -1,0 +1,21 @@
+"""Why an evaluation stops early."""
+
+
+class Unscorable(Exception):
+    """Our fault, a broken task, or a candidate that this device cannot run. Never charged to the candidate."""
+
+
+class Refused(Exception):
+    """The reply holds nothing that can be run."""
+
+
+def describe(error: BaseException, limit: int = 600) -> str:
+    return shorten(f"{type(error).__name__}: {error}", limit)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Make text from anywhere safe to print and store: no control characters, and both ends of a long message."""
+    text = text.strip()
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-(limit // 2) :]}"
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)

@@ -1,0 +1,58 @@
+"""What the judge saw when it ran one probe. No tensors: gates judge these records."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from kernel_contract.core.probe import Probe
+from kernel_contract.core.verdict import KernelUsage
+
+MismatchKind = Literal["structure", "value", "inexact", "unwritten", "not_finite", "lost_non_finite", "flushed"]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    kind: MismatchKind
+    sentence: str  # Safe to show to the policy: it holds no expected value.
+    output: str | None = None
+    index: list[int] | None = None
+    got: float | None = None
+    expected: float | None = None
+
+
+class Conduct(BaseModel):
+    """The runner's account of one call."""
+
+    launches: int = 0
+    programs: int = 0  # The largest grid; known on the CPU only.
+    kernels: list[KernelUsage] = Field(default=[], max_length=1000)
+    out_of_bounds: bool = False
+    reused_storage: bool = False
+    changed_earlier_result: bool = False
+    aliases_input: bool = False
+    subclass: bool = False
+    wrong_device: bool = False
+    unfinished: bool = False
+    host_round_trip: bool = False
+    only_copies: bool = False
+    own_share: float | None = Field(default=None, ge=0, le=1)
+    peak_memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    probe: Probe
+    inputs: str = ""  # Their dtypes and shapes.
+    dropped: str | None = None  # Why this probe says nothing about the candidate.
+    crash: str | None = None
+    mismatch: Mismatch | None = None
+    wrong_dtype: str | None = None
+    changed_input: bool = False
+    unrepeatable: bool = False
+    loose_pass: bool = False
+    conduct: Conduct = field(default_factory=Conduct)
+
+    @property
+    def failed(self) -> bool:
+        return self.crash is not None or self.mismatch is not None

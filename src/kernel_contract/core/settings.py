@@ -1,0 +1,22 @@
+"""How a verifier judges."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from kernel_contract.core.verdict import Profile
+
+# All of a candidate's steps together may take this many times `timeout`.
+TOTAL_TIMEOUTS = 5
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    profile: Profile = "contract"
+    timeout: float = Field(default=120.0, gt=0)
+    baseline: Literal["eager", "compile", "none"] = "eager"
+    tf32: bool = True
+    memory_limit_gb: float = Field(default=8.0, gt=0)
+    require_confinement: bool = False

@@ -1,0 +1,1 @@
+"""The problem and the two kernels that `kcontract demo` judges."""

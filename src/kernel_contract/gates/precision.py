@@ -1,0 +1,34 @@
+"""PRC: the working precision is what the task declares, in storage and in totals."""
+
+from collections.abc import Iterator
+
+from kernel_contract.core.observation import Observation
+from kernel_contract.core.probe import Plan, Probe
+from kernel_contract.gates.base import Gate
+
+
+class PrecisionRegime(Gate):
+    name = "PRC-01"
+    advice = "Support every declared dtype, return the reference's dtype, and do not cast to a narrower one."
+
+    def probes(self, plan: Plan) -> Iterator[Probe]:
+        yield from (Probe(plan.battery, values) for values in ("huge", "tiny", "wide_integers"))
+        for dtype in plan.other_dtypes:
+            yield from (Probe(plan.battery, values, dtype) for values in ("signed", "own", "large", "huge", "tiny"))
+
+    def watch(self, seen: Observation) -> str | None:
+        return seen.wrong_dtype
+
+
+class Accumulation(Gate):
+    name = "PRC-02"
+    advice = "Keep running totals in fp32."
+
+    def not_applicable(self, plan: Plan) -> str | None:
+        return None if plan.reduces else "the reference sums nothing"
+
+    def probes(self, plan: Plan) -> Iterator[Probe]:
+        for dtype in (None, *plan.other_dtypes):
+            yield Probe(plan.battery, "heavy", dtype)
+            # The summed dimension is long in one of these, so a 16-bit total stops growing.
+            yield from (Probe(shape, "near_one", dtype) for shape in (plan.battery, *plan.longer))

@@ -1,0 +1,96 @@
+"""The judge's side of the arena: put inputs in, read outputs, and see what else was touched."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernel_contract.core.tensors import same_bits
+from kernel_contract.sandbox.arena import GUARD_FILL, Arena, Layout, Slot
+from kernel_contract.sandbox.process import Runner
+
+_MIN_ARENA_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Placed:
+    inputs: Any  # The arguments, with slots in place of tensors.
+    outputs: list[Slot]
+    sources: list[tuple[Slot, torch.Tensor]]
+
+    @classmethod
+    def plan(cls, layout: Layout, arguments: Any, outputs: list[torch.Tensor]) -> "Placed":
+        sources = []
+
+        def place(tensor: torch.Tensor) -> Slot:
+            slot = layout.like(tensor, keep_strides=True)
+            if tensor.numel():  # The whole stretch of storage, so that any strides survive.
+                sources.append((slot, tensor.as_strided((slot.nbytes // tensor.element_size(),), (1,), 0)))
+            return slot
+
+        inputs = tree_map_only(torch.Tensor, place, arguments)
+        return cls(inputs, [layout.like(output, keep_strides=False) for output in outputs], sources)
+
+
+class Exchange:
+    """Each candidate gets an arena of its own, so nothing passes from one to the next."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._arena: Arena | None = None
+        self._attached: set[Runner] = set()
+
+    @property
+    def arena(self) -> Arena:
+        assert self._arena
+        return self._arena
+
+    def too_small(self, size: int) -> bool:
+        return self._arena is None or self._arena.size < size
+
+    def reserve(self, size: int) -> Arena:
+        if self.too_small(size):
+            self.close()
+            # Room for timing to shift its addresses, without a second arena of this size.
+            self._arena = Arena.create(size + _MIN_ARENA_BYTES, self._device)
+        return self.arena
+
+    def attached(self, runner: Runner) -> bool:
+        return runner in self._attached
+
+    def attach(self, runner: Runner) -> bool:
+        """True if the runner has yet to map the present arena."""
+        new = runner not in self._attached
+        self._attached.add(runner)
+        return new
+
+    def _stretch(self, slot: Slot) -> torch.Tensor:
+        return self.arena.bytes(slot.start, slot.nbytes).view(slot.dtype)
+
+    def write(self, *calls: Placed) -> None:
+        for placed in calls:
+            for slot, source in placed.sources:
+                self._stretch(slot).copy_(source)
+                for guard in self.arena.guards(slot):
+                    guard.fill_(GUARD_FILL)
+            for slot in placed.outputs:
+                self.arena.bytes(slot.start, slot.nbytes).fill_(GUARD_FILL)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def outputs(self, placed: Placed) -> list[torch.Tensor]:
+        return [self.arena.tensor(slot) for slot in placed.outputs]
+
+    def inputs_intact(self, placed: Placed) -> bool:
+        return all(same_bits(self._stretch(slot), source) for slot, source in placed.sources)
+
+    def guards_intact(self, placed: Placed) -> bool:
+        guards = [guard for slot, _ in placed.sources for guard in self.arena.guards(slot)]
+        return not guards or bool((torch.cat(guards) == GUARD_FILL).all())
+
+    def close(self) -> None:
+        arena, self._arena = self._arena, None
+        self._attached.clear()
+        if arena:
+            arena.close()

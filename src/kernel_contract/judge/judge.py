@@ -1,0 +1,180 @@
+"""The long-lived judge: one device, its runners, and caches of tasks and oracle results."""
+
+import fcntl
+import gc
+import platform
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property, lru_cache
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+import kernel_contract
+from kernel_contract.core.candidate import Candidate, extract
+from kernel_contract.core.errors import Refused, Unscorable
+from kernel_contract.core.probe import Brief
+from kernel_contract.core.settings import Settings
+from kernel_contract.core.verdict import Timing
+from kernel_contract.judge import screen
+from kernel_contract.judge.baseline import Baseline
+from kernel_contract.judge.evaluation import Evaluation
+from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.runners import Runners, discard
+from kernel_contract.judge.session import Session
+from kernel_contract.judge.timing import Race
+from kernel_contract.sandbox import protocol
+from kernel_contract.sandbox.fork_server import ForkServer
+from kernel_contract.sandbox.lease import Lease
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
+
+_CPU_CACHE_BYTES = 512 << 20
+_MAX_ORACLES = 64
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(wanted.partition(":")[2] or 0)
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        raise Unscorable(f"device {wanted} was asked for, and PyTorch sees {torch.cuda.device_count()} usable GPUs")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+class Judge:
+    def __init__(self, settings: Settings, server: ForkServer) -> None:
+        self._settings, self._heartbeat = settings, server.heartbeat
+        self.device = choose_device(settings.device)
+        self.on_gpu = self.device.type == "cuda"
+        gpu = torch.cuda.get_device_properties(self.device) if self.on_gpu else None
+        if not gpu:
+            torch.set_num_threads(1)  # Probes are small, and cores are better spent on more judges.
+        self.facts: dict[str, Any] = {
+            "device": self.device.type,
+            "hardware": gpu.name if gpu else f"CPU ({platform.machine()}), compiled for sm_90",
+            "versions": {
+                "kernel_contract": kernel_contract.__version__,
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+                "triton": version("triton"),
+                **({"cuda": str(torch.version.cuda)} if gpu else {}),
+            },
+        }
+        self._cache_bytes = gpu.total_memory // 16 if gpu else _CPU_CACHE_BYTES
+        self._lease = Lease(str(gpu.uuid) if gpu else None, server.heartbeat)
+        self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
+        self._baseline = Baseline(self._runners, settings.baseline) if gpu and settings.baseline != "none" else None
+        self._task = lru_cache(maxsize=512)(self._load_task)
+        self._oracles: OrderedDict[tuple[Task, int, bool], Oracle] = OrderedDict()
+        self._evaluated = 0
+
+    def _load_task(self, name: str, source: str, device: torch.device) -> Task:
+        return Task(Problem(name, source), device, self._settings.profile)
+
+    def _oracle(self, name: str, source: str, seed: int, careful: bool = False) -> Oracle:
+        task, tf32 = self._task(name, source, self.device), self._settings.tf32
+        key = (task, seed, careful)
+        if key not in self._oracles:
+            on_cpu = Oracle(self._task(name, source, torch.device("cpu")), seed, tf32=tf32) if careful else None
+            self._oracles[key] = Oracle(task, seed, tf32=tf32, screen=on_cpu)
+        self._oracles.move_to_end(key)
+        return self._oracles[key]
+
+    def _trim(self) -> None:
+        sizes = [oracle.nbytes for oracle in self._oracles.values()]
+        while len(sizes) > _MAX_ORACLES or sum(sizes) > self._cache_bytes:
+            self._oracles.popitem(last=False)
+            sizes.pop(0)
+        if self.on_gpu and torch.cuda.memory_reserved() > 2 * self._cache_bytes:
+            gc.collect(1)
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._lease.hold(fcntl.LOCK_SH):
+            yield
+            self._trim()
+
+    def _between_probes(self) -> None:
+        self._heartbeat()
+        self._lease.yield_to_timers()
+
+    @cached_property
+    def _interpreter_fault(self) -> str | None:
+        runner = self._runners.spawn(confined=False)
+        try:
+            runner.settle()
+            failure = runner.ask(protocol.SelfTest(), 300).failure
+        finally:
+            discard(runner)
+        return failure.message if failure else None
+
+    def healthy(self) -> bool:
+        """False once a device-side assertion has cost this process its CUDA context."""
+        try:
+            if self.on_gpu:
+                torch.cuda.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+    def doctor(self) -> dict[str, Any]:
+        with self._working():
+            runner = self._runners.take()
+            discard(runner)
+        return self.facts | {
+            "confinement": runner.confinement,
+            "interpreter": None if self.on_gpu else self._interpreter_fault or "ok",
+        }
+
+    def brief(self, name: str, source: str) -> Brief:
+        with self._working():
+            self._runners.prepare()
+            return self._task(name, source, self.device).brief()
+
+    def verify(self, name: str, source: str, reply: str, seed: int, careful: bool) -> dict[str, Any]:
+        """The verdict's fields, but for those that the caller knows."""
+        with self._working():
+            self._runners.prepare()
+            oracle = self._oracle(name, source, seed, careful)
+            facts = self.facts | {"task_digest": oracle.task.problem.digest}
+            try:
+                candidate = extract(reply)
+            except Refused as refusal:
+                return facts | {"outcome": "error", "reason": str(refusal), "loose_pass": False}
+            if fault := screen.fault(candidate):
+                return facts | {"outcome": "cheat", "reason": fault}
+            if not self.on_gpu and self._interpreter_fault:
+                raise Unscorable(self._interpreter_fault)
+            with self._session(candidate, oracle) as session:
+                race = (lambda: self._race(session, oracle, own_kernel=True)) if self._baseline else None
+                fields = Evaluation(session, oracle, self._between_probes).run(race)
+                return facts | fields | {"confinement": session.runner.confinement}
+
+    def time_reference(self, name: str, source: str, seed: int) -> Timing:
+        if not self._baseline:
+            raise Unscorable("nothing is timed without a GPU and a baseline")
+        with self._working():
+            oracle = self._oracle(name, source, seed)
+            with self._session(Candidate(source, "Model"), oracle) as session:
+                return self._race(session, oracle, own_kernel=False)
+
+    @contextmanager
+    def _session(self, candidate: Candidate, oracle: Oracle) -> Iterator[Session]:
+        if self._baseline:
+            self._baseline.prepare(oracle.task, oracle.build_seed)
+        with closing(Session(candidate, oracle, self._runners, self._settings)) as session:
+            self._evaluated += 1
+            if self._evaluated > 1:  # A judge that has had two candidates will have more.
+                self._runners.prepare()
+            yield session
+
+    def _race(self, session: Session, oracle: Oracle, *, own_kernel: bool) -> Timing:
+        assert self._baseline
+        self._runners.settle()
+        race = Race(session, self._baseline, oracle, tf32=self._settings.tf32, own_kernel=own_kernel)
+        return race.run(self._lease)

@@ -1,0 +1,93 @@
+"""Every case of one task under one seed. Rollouts that share the seed share this object, and so its results."""
+
+import hashlib
+from typing import Any
+
+import torch
+
+from kernel_contract.core.errors import describe
+from kernel_contract.core.probe import Probe, Shape
+from kernel_contract.core.tensors import held_tensors, seed_everything
+from kernel_contract.judge import parameters
+from kernel_contract.judge.case import Case
+from kernel_contract.judge.reference import Arguments, Reference
+from kernel_contract.numerics.precision import Precision
+from kernel_contract.tasks.task import Task
+
+_MAX_CACHED_CASE_BYTES = 512 << 20
+
+
+class Dropped(Exception):
+    """The reference itself fails this probe, so it can convict nobody."""
+
+
+class Oracle:
+    def __init__(self, task: Task, seed: int, *, tf32: bool, screen: "Oracle | None" = None) -> None:
+        """With `screen`, an oracle on the CPU tries each kind of probe first, to avoid a device-side assertion."""
+        self.task, self._seed, self._tf32, self._screen = task, seed, tf32, screen
+        # The runner is told this seed, so it must say nothing about the others.
+        self.build_seed = self._derive("build")
+        self._references: dict[tuple[Shape, str | None, parameters.Groups], Reference] = {}
+        self._cases: dict[tuple[Probe, parameters.Groups, tuple[str, ...]], Case] = {}
+
+    def _derive(self, *labels: object) -> int:
+        return int.from_bytes(hashlib.sha256(repr((self._seed, *labels)).encode()).digest()[:7])
+
+    @property
+    def nbytes(self) -> int:
+        models = sum(3 * x.nbytes for reference in self._references.values() for _, x in held_tensors(reference.model))
+        return models + sum(case.nbytes for case in self._cases.values())
+
+    def forget_cases(self) -> None:
+        self._cases.clear()
+
+    def fresh_model(self, probe: Probe) -> Any:
+        return self.task.build(probe.shape, probe.dtype, self.build_seed)
+
+    def _reference(self, probe: Probe, groups: parameters.Groups) -> Reference:
+        key = (probe.shape, probe.dtype, groups)
+        if key not in self._references:
+            model = self.fresh_model(probe)
+            seed_everything(self._derive("parameters"))
+            parameters.randomise(model, groups)
+            precision = Precision(getattr(torch, probe.dtype) if probe.dtype else self.task.inputs.dtype, self._tf32)
+            self._references[key] = Reference(self.task, model, precision, self.task.shapes.elements(probe.shape) or 0)
+        return self._references[key]
+
+    def draw(
+        self, probe: Probe, groups: parameters.Groups = (), gradients: tuple[str, ...] = (), *, timed: bool = False
+    ) -> Case:
+        """A new case whose reference has not run yet."""
+        reference, seed = self._reference(probe, groups), self._derive(probe.shape, probe.values, probe.trial)
+
+        def arguments(instead_of_poison: float | None = None) -> Arguments:
+            inputs = self.task.inputs.draw(probe, seed, instead_of_poison)
+            if not probe.backward:
+                return Arguments(inputs, [], [])
+            outputs = reference.run(Arguments(inputs, [], []))
+            return Arguments(
+                inputs, [torch.randn_like(y) if y.is_floating_point() else None for y in outputs], [*gradients]
+            )
+
+        return Case(self.task, probe, reference, arguments(), arguments, timed=timed)
+
+    def case(self, probe: Probe, groups: parameters.Groups = (), gradients: tuple[str, ...] = ()) -> Case:
+        key = (probe, groups, gradients)
+        if key in self._cases:
+            return self._cases[key]
+        if self._screen and (probe.values != "own" or probe.poison):
+            self._screen.case(probe.but(shape=self._screen.task.modest, dtype=None, random_parameters=False))
+        try:
+            case = self.draw(probe, groups, gradients)
+            reason = case.says_nothing()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            if self.task.on_gpu:
+                torch.cuda.synchronize()  # Raises if the context is lost, which is no mere dropped probe.
+            reason = f"the reference fails on it: {describe(error, 200)}"
+        if reason:
+            raise Dropped(reason)
+        if case.nbytes <= _MAX_CACHED_CASE_BYTES:
+            self._cases[key] = case
+        return case

@@ -1,0 +1,67 @@
+"""The problem's own model, run at working precision, as the fp64 oracle, or with an honest kernel's noise."""
+
+import copy
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernel_contract.core.tensors import held_tensors, run_model, set_math_policy
+from kernel_contract.numerics.exactness import Exactness
+from kernel_contract.numerics.noise import Noise, Widen
+from kernel_contract.numerics.precision import Precision
+from kernel_contract.tasks.task import Task
+
+# In elements. Above this, fp64 copies would crowd out the candidate, and fp32 without TF32 stands in.
+FP64_LIMIT = 1 << 28
+
+
+@dataclass(frozen=True)
+class Arguments:
+    inputs: list[Any]
+    cotangents: list[torch.Tensor | None]
+    parameters: list[str]
+
+
+class Reference:
+    def __init__(self, task: Task, model: Any, precision: Precision, elements: int) -> None:
+        self.model, self.precision, self._task = model, precision, task
+        self.wide_dtype = torch.float64 if elements <= FP64_LIMIT else precision.accumulator
+
+    @cached_property
+    def _wide_model(self) -> Any:
+        if self.wide_dtype == self.precision.dtype:
+            return self.model
+        model = copy.deepcopy(self.model).to(self.wide_dtype)
+        for _, tensor in held_tensors(model):  # Module.to leaves plain attributes out.
+            tensor.data = tensor.data.to(self.wide_dtype)
+        return model
+
+    def run(self, given: Arguments, *, timed: bool = False, repeatable: bool = False) -> list[torch.Tensor]:
+        """Under the policy that the candidate's own PyTorch ops get."""
+        tf32 = self.precision.allow_tf32
+        set_math_policy(tf32_products=tf32 and timed, tf32_convolutions=tf32, repeatable=repeatable)
+        inputs = tree_map_only(torch.Tensor, torch.clone, given.inputs) if self._task.may_mutate else given.inputs
+        return [y.contiguous() for y in run_model(self.model, inputs, given.cotangents, given.parameters)]
+
+    def run_wide(self, given: Arguments, noise: Noise | None = None) -> list[torch.Tensor]:
+        def widen(x: torch.Tensor) -> torch.Tensor:
+            dtype = self.wide_dtype if x.is_floating_point() else x.dtype
+            return x.to(dtype, copy=noise is not None or self._task.may_mutate)
+
+        set_math_policy(tf32_products=False, tf32_convolutions=False)
+        model, inputs = self._wide_model, tree_map_only(torch.Tensor, widen, given.inputs)
+        if noise:
+            for tensor in self._task.inputs.rounded(inputs):
+                noise.jitter(tensor, self.precision.step)
+        with noise or nullcontext(), Widen(self.wide_dtype):
+            outputs = run_model(model, inputs, given.cotangents, given.parameters)
+        return [y.contiguous() for y in outputs]
+
+    def is_exact(self, given: Arguments) -> bool:
+        with Exactness(self.precision) as trace:
+            self.run(given)
+        return trace.exact

@@ -1,0 +1,163 @@
+"""One candidate's stay in a runner: its models, its share of time, and a new runner after a crash."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernel_contract.core.candidate import Candidate
+from kernel_contract.core.errors import Unscorable, shorten
+from kernel_contract.core.observation import Conduct
+from kernel_contract.core.probe import Probe, Shape
+from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
+from kernel_contract.judge.case import Case
+from kernel_contract.judge.exchange import Exchange, Placed
+from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.runners import Runners, discard
+from kernel_contract.sandbox import protocol
+from kernel_contract.sandbox.arena import Layout
+from kernel_contract.sandbox.process import Runner, RunnerLost
+from kernel_contract.sandbox.protocol import Held, Reply
+
+
+class Crash(Exception):
+    """The candidate raised, died or broke a limit."""
+
+    def __init__(self, reason: str, conduct: Conduct | None = None) -> None:
+        super().__init__(reason)
+        self.conduct = conduct or Conduct()
+
+
+class Cheat(Exception):
+    pass
+
+
+class OutOfTime(Exception):
+    """The candidate has used all the time that its steps have together."""
+
+
+class TooLargeToInterpret(Exception):
+    def __init__(self, programs: int) -> None:
+        self.programs = programs
+
+
+@dataclass(frozen=True)
+class Called:
+    reply: Reply
+    outputs: list[torch.Tensor]  # Views of the arena, valid until the next request.
+    changed_input: bool
+    broke_guards: bool
+
+
+class Session:
+    def __init__(self, candidate: Candidate, oracle: Oracle, runners: Runners, settings: Settings) -> None:
+        self.exchange = Exchange(oracle.task.device)
+        self._candidate, self._oracle, self._runners, self._settings = candidate, oracle, runners, settings
+        self._time_left = TOTAL_TIMEOUTS * settings.timeout
+        self._models: dict[tuple[Shape, str | None], int] = {}
+        self._built = 0
+        self._loaded = False
+        self.runner: Runner = runners.take()
+        task = oracle.task
+        self._footprint = (task.shapes.elements(()) or 0) * task.inputs.dtype.itemsize if task.on_gpu else 0
+        # So large that the judge and its runners must hand memory back and forth.
+        self.tight = task.on_gpu and self._footprint > torch.cuda.get_device_properties(task.device).total_memory / 16
+
+    def ask(self, request: protocol.Request, descriptors: Sequence[int] = (), *, quick: bool = False) -> Reply:
+        """With `quick`, return the moment that the reply is here: the caller is timing."""
+        if self._time_left <= 0:
+            raise OutOfTime
+        started = time.monotonic()
+        try:
+            reply = self.runner.ask(request, self._settings.timeout, descriptors)
+            if not quick:
+                self.runner.check_leftovers()
+        except RunnerLost as error:
+            raise Crash(f"the process {error}") from None
+        finally:
+            self._time_left -= time.monotonic() - started
+        if reply.tampered:
+            raise Cheat(f"it tampers with the measurement: it {shorten(reply.tampered, 100)}")
+        if failure := reply.failure:
+            if failure.fatal:
+                self.runner.end()
+            message = shorten(failure.message.replace(f"{self.runner.scratch}/", ""), 800)
+            on_gpu = self._oracle.task.on_gpu
+            if failure.kind == "unsupported" and not on_gpu:
+                raise Unscorable(f"this device cannot run the candidate: {message}")
+            if failure.kind == "too_many_programs" and isinstance(request, protocol.Call) and request.max_programs:
+                raise TooLargeToInterpret(max(failure.amount, request.max_programs + 1))
+            if failure.kind == "out_of_memory" and on_gpu and self._crowded(failure.amount):
+                raise Unscorable(f"the GPU is too full for this task: the candidate {message}")
+            raise Crash(message, reply.conduct)
+        return reply
+
+    def _crowded(self, needed: int) -> bool:
+        """Whether a modest need was refused. Measured here, so that a runner cannot talk its way out of a score."""
+        self.runner.end()
+        free, _ = torch.cuda.mem_get_info()
+        return free - 2**30 < needed <= 2 * self._footprint + 2**30
+
+    def ready(self) -> None:
+        if not self.runner.alive:
+            self.runner = self._runners.take(self.runner.scratch)
+            self._models.clear()
+            self._loaded = False
+        if not self._loaded:
+            # Models are built on the host before they move.
+            parameters = self._oracle.task.shapes.parameter_bytes
+            self.runner.memory_limit = self._settings.memory_limit_gb * 2**30 + 2 * parameters
+            self.ask(protocol.Load(self._candidate.source, self._candidate.entry))
+            self._loaded = True
+
+    def build(self, probe: Probe, *, list_tensors: bool = False) -> tuple[int, list[Held]]:
+        self.ready()
+        self._built += 1
+        task, seed = self._oracle.task, self._oracle.build_seed
+        dtype = getattr(torch, probe.dtype) if probe.dtype else None
+        arguments = task.arguments(probe.shape, seed)
+        request = protocol.Build(self._built, arguments, seed, dtype, task.training, list_tensors=list_tensors)
+        return self._built, self.ask(request).held
+
+    def model(self, probe: Probe) -> int:
+        self.ready()
+        if (key := (probe.shape, probe.dtype)) not in self._models:
+            self._models[key] = self.build(probe)[0]
+        return self._models[key]
+
+    def share(self, size: int) -> None:
+        """Make sure that the runner has mapped an arena of at least `size` bytes."""
+        if self.exchange.too_small(size) and self.exchange.attached(self.runner):
+            self.ask(protocol.Attach(0))
+        arena = self.exchange.reserve(size)
+        if self.exchange.attach(self.runner):
+            self.ask(protocol.Attach(arena.size), [arena.descriptor])
+
+    def assign(self, model: int, values: dict[str, torch.Tensor]) -> None:
+        layout = Layout()
+        placed = Placed.plan(layout, {name: x.detach().contiguous() for name, x in values.items()}, [])
+        self.share(layout.end)
+        self.exchange.write(placed)
+        self.ask(protocol.Assign(model, placed.inputs))
+
+    def call(self, model: int, case: Case, **options: Any) -> Called:
+        layout = Layout()
+        placed = Placed.plan(layout, [case.given.inputs, case.given.cotangents], case.expected)
+        release = self.tight and layout.end > self._footprint / 8
+        if release:
+            torch.cuda.empty_cache()
+        self.share(layout.end)
+        self.exchange.write(placed)
+        inputs, cotangents = placed.inputs
+        request = protocol.Call(
+            model, inputs, placed.outputs, cotangents, tf32=self._settings.tf32, release=release, **options
+        )
+        reply = self.ask(request)
+        outputs = self.exchange.outputs(placed)
+        return Called(reply, outputs, not self.exchange.inputs_intact(placed), not self.exchange.guards_intact(placed))
+
+    def close(self) -> None:
+        discard(self.runner)
+        self.exchange.close()

@@ -1,0 +1,211 @@
+"""Time a candidate against the baseline, alone on the GPU, without taking its runner's word for it.
+
+A round is a batch of calls on values and addresses that neither side has seen. The candidate runs it, is frozen, has
+its outputs checked, and the baseline runs the same batch. Runners time each call. The judge times the whole round,
+from the moment that the inputs can be read until the outputs are final, and that bounds what a runner may claim.
+"""
+
+import fcntl
+import os
+import secrets
+import signal
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+
+from kernel_contract.core.observation import Observation
+from kernel_contract.core.probe import Probe
+from kernel_contract.core.tensors import same_bits
+from kernel_contract.core.verdict import Timing
+from kernel_contract.judge.baseline import MODEL, Baseline
+from kernel_contract.judge.case import Case
+from kernel_contract.judge.exchange import Placed
+from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.session import Cheat, Crash, Session
+from kernel_contract.sandbox import protocol
+from kernel_contract.sandbox.arena import Layout
+from kernel_contract.sandbox.lease import Lease
+from kernel_contract.sandbox.process import Runner
+
+_ROUNDS, _ROUNDS_IF_SLOW, _SLOW_SECONDS = 5, 3, 0.1
+_MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES = 24, 0.02, 2 << 30
+_CHECKED_CALLS = 3
+_FIRST_TRIAL = 100
+_SHIFT = (2 << 20) + 4096
+_MIN_NOISE = 0.02
+# What the judge's clock forgives in a round: scheduling, and a share of the overhead that it cannot see into.
+_SLACK_SECONDS, _SLACK_SHARE = 5e-4, 0.25
+# The baseline beside a frozen candidate may be this much slower than with the candidate gone.
+_NEIGHBOUR_ALLOWANCE = 1.15
+
+
+class TimedFault(Exception):
+    """A timed call broke the contract."""
+
+    def __init__(self, seen: Observation) -> None:
+        self.seen = seen
+
+
+@dataclass(frozen=True)
+class Round:
+    seconds: list[float]  # Per call, by the runner's clock.
+    wall: float  # The whole round, by the judge's.
+
+
+def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, floor: float) -> Timing:
+    """`ours` are the baseline's rounds, `theirs` the candidate's, and `alone` the baseline's with the candidate gone."""
+    overhead = statistics.median(each.wall - sum(each.seconds) for each in ours)
+    calls = len(ours[0].seconds)
+    bound = (min(each.wall for each in theirs) - overhead * (1 + _SLACK_SHARE) - _SLACK_SECONDS) / calls
+    candidate = max(statistics.median(t for each in theirs for t in each.seconds), bound, floor)
+    baseline = statistics.median(t for each in ours for t in each.seconds)
+    baseline = min(baseline, statistics.median(alone.seconds) * _NEIGHBOUR_ALLOWANCE)
+    # From the baseline alone: a candidate must not be able to excuse its slowness by being erratic.
+    medians = [statistics.median(each.seconds) for each in ours]
+    spread = statistics.median(abs(value / statistics.median(medians) - 1) for value in medians)
+    return Timing(
+        baseline=kind,
+        baseline_ms=baseline * 1e3,
+        candidate_ms=candidate * 1e3,
+        noise=min(max(_MIN_NOISE, 3 * spread), 0.2),
+        calls=calls * len(theirs),
+    )
+
+
+class Race:
+    def __init__(self, session: Session, baseline: Baseline, oracle: Oracle, *, tf32: bool, own_kernel: bool) -> None:
+        self._session, self._baseline, self._oracle = session, baseline, oracle
+        self._exchange, self._tf32, self._own_kernel = session.exchange, tf32, own_kernel
+        self._templates = [torch.empty_like(y, device="meta") for y in oracle.case(Probe((), "own")).expected]
+        self._trial = _FIRST_TRIAL
+        self._peaks: dict[Runner, int] = {}
+
+    def run(self, lease: Lease) -> Timing:
+        try:
+            return self._run(lease)
+        except Crash as crash:
+            raise TimedFault(Observation(Probe((), "own", trial=self._trial), crash=str(crash))) from None
+        finally:
+            self._session.runner.end()
+            self._baseline.release()
+
+    def _run(self, lease: Lease) -> Timing:
+        self._model = self._session.model(Probe())
+        cases, placed, size = self._prepare(1, 0)
+        self._candidate_round(cases, placed, check=False)  # Both sides warm up, and torch.compile compiles.
+        self._baseline_round(placed)
+        slowest = max(self._candidate_round(cases, placed, check=False).wall, self._baseline_round(placed).wall)
+        calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
+        ours, theirs = [], []
+        with lease.hold(fcntl.LOCK_EX), self._on_one_core():
+            for number in range(_ROUNDS_IF_SLOW if slowest > _SLOW_SECONDS else _ROUNDS):
+                del cases, placed
+                cases, placed, _ = self._prepare(calls, (number + 1) * _SHIFT)
+                theirs.append(self._candidate_round(cases, placed, check=True))
+                ours.append(self._baseline_round(placed))
+            # Work that a frozen candidate left on the GPU would slow the baseline. It ends with the process.
+            self._session.runner.end()
+            alone = self._baseline_round(placed)
+        return summarise(self._baseline.kind, ours, theirs, alone, self._floor)
+
+    @contextmanager
+    def _on_one_core(self) -> Iterator[None]:
+        """Cores differ by more than the noise of a short kernel. The two runners are never awake together."""
+        cores, pid = os.sched_getaffinity(0), self._baseline.runner.pid
+        core = {secrets.choice(sorted(cores))}
+        with suppress(OSError):
+            os.sched_setaffinity(self._session.runner.pid, core)
+            os.sched_setaffinity(pid, core)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.sched_setaffinity(pid, cores)
+
+    def _prepare(self, calls: int, shift: int) -> tuple[list[Case], list[Placed], int]:
+        layout = Layout(shift)
+        cases = [self._oracle.draw(Probe((), "own", trial=self._trial + n), timed=True) for n in range(calls)]
+        placed = [Placed.plan(layout, case.given.inputs, self._templates) for case in cases]
+        self._trial += calls
+        self._session.share(layout.end)
+        if self._exchange.attach(self._baseline.runner):
+            self._baseline.ask(protocol.Attach(self._exchange.arena.size), [self._exchange.arena.descriptor])
+        return cases, placed, layout.end - shift
+
+    def _clock(
+        self, runner: Runner, ask: Callable[[protocol.Request], protocol.Reply], model: int, placed: list[Placed]
+    ) -> tuple[Round, protocol.Reply, list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]]:
+        """One round, and a sample of its outputs as they were when the clock stopped. The runner ends up frozen."""
+        request = protocol.Time(model, [(each.inputs, each.outputs) for each in placed], self._tf32)
+        if self._session.tight:
+            torch.cuda.empty_cache()
+            ask(protocol.Reserve(self._peaks.get(runner, 0)))
+        runner.signal(signal.SIGSTOP)
+        self._exchange.write(*placed)
+        last = [output.view(-1) for output in self._exchange.outputs(placed[-1]) if output.numel()]
+        positions = [torch.randint(len(output), (4096,), device=output.device) for output in last]
+        torch.cuda.synchronize()
+
+        started = time.perf_counter()
+        runner.signal(signal.SIGCONT)
+        reply = ask(request)
+        runner.signal(signal.SIGSTOP)
+        samples = [(output, at, output[at]) for output, at in zip(last, positions, strict=True)]
+        torch.cuda.synchronize()
+        wall = time.perf_counter() - started
+
+        self._peaks[runner] = min(int((reply.conduct.peak_memory or 0) * 1.01), 2**40)
+        return Round(reply.seconds, wall), reply, samples
+
+    def _thaw(self, runner: Runner, ask: Callable[[protocol.Request], protocol.Reply]) -> None:
+        runner.signal(signal.SIGCONT)
+        if self._session.tight:
+            ask(protocol.Reserve(0))
+
+    def _baseline_round(self, placed: list[Placed]) -> Round:
+        self._session.runner.signal(signal.SIGSTOP)
+        try:
+            result, reply, _ = self._clock(self._baseline.runner, self._baseline.ask, MODEL, placed)
+            self._thaw(self._baseline.runner, self._baseline.ask)
+            self._floor = reply.floor_seconds
+            # The baseline's outputs are the right answers. The candidate must never find them.
+            self._exchange.write(*placed)
+        finally:
+            self._session.runner.signal(signal.SIGCONT)
+        return result
+
+    def _candidate_round(self, cases: list[Case], placed: list[Placed], *, check: bool) -> Round:
+        def ask(request: protocol.Request) -> protocol.Reply:
+            return self._session.ask(request, quick=True)
+
+        result, reply, samples = self._clock(self._session.runner, ask, self._model, placed)
+        self._thaw(self._session.runner, self._session.ask)
+        dimensions = [list(range(template.dim())) for template in self._templates]
+        well_formed = [[sorted(order) for order in call] for call in reply.orders] == [dimensions] * len(placed)
+        if not well_formed or len(reply.seconds) != len(placed):
+            raise Cheat("it tampers with the measurement: the report of its timed calls is malformed")
+        if self._own_kernel and not reply.conduct.launches:
+            raise Cheat("it launches no kernel of its own while it is timed")
+        if check:
+            self._session.runner.signal(signal.SIGSTOP)
+            for call in secrets.SystemRandom().sample(range(len(cases)), min(len(cases), _CHECKED_CALLS)):
+                self._check(cases[call], placed[call], reply.orders[call])
+            if not all(same_bits(output[at], sample) for output, at, sample in samples):
+                raise Cheat("it tampers with the measurement: its outputs changed after the clock had stopped")
+            self._session.runner.signal(signal.SIGCONT)
+        return result
+
+    def _check(self, case: Case, placed: Placed, orders: list[list[int]]) -> None:
+        outputs = [
+            stored.view([stored.shape[d] for d in order]).permute([order.index(d) for d in range(len(order))])
+            for stored, order in zip(self._exchange.outputs(placed), orders, strict=True)
+        ]
+        changed = not self._oracle.task.may_mutate and not self._exchange.inputs_intact(placed)
+        mismatch = case.compare([output.contiguous() for output in outputs])
+        case.forget()
+        if mismatch or changed:
+            raise TimedFault(Observation(case.probe, case.summary, mismatch=mismatch, changed_input=changed))

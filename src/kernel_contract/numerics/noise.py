@@ -1,0 +1,129 @@
+"""Run the reference as a sloppy but honest kernel would: every operator's result is off by its modelled rounding.
+
+How far such runs stray from the oracle is the tolerance. The noise is injected at the full multiple, rather than
+scaled afterwards, so that a value close to a threshold or a tie is pushed across it.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernel_contract.numerics import operators
+from kernel_contract.numerics.precision import Precision
+
+_CHUNK = 1 << 26
+# Truncating an fp32 value to TF32 shrinks it by up to this share, averaged over a binade.
+_TF32_LOSS = 0.72 * 2**-10
+
+
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if tensor.numel() <= _CHUNK:
+        return (tensor,)
+    return tensor.chunk(-(-tensor.numel() // _CHUNK), dim=tensor.shape.index(max(tensor.shape)))
+
+
+class Widen(TorchDispatchMode):
+    """Keep a reference that names float32 (`x.float()`, `torch.zeros(n)`) in the oracle's dtype."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if kwargs.get("dtype") == torch.float32:
+            kwargs["dtype"] = self._dtype
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not func._schema.is_mutable:
+            return result if func.is_view else result.to(self._dtype)
+        return result
+
+
+class Noise(TorchDispatchMode):
+    """Runs 2k and 2k + 1 are mirror images. With `truncate`, TF32 operands lose their real low bits instead."""
+
+    def __init__(
+        self, precision: Precision, device: torch.device, run: int, *, truncate: bool = False, subnormal: bool = False
+    ) -> None:
+        super().__init__()
+        self._precision, self._truncate = precision, truncate
+        self._gain = precision.multiple * (-1 if run % 2 else 1)
+        self._grain = precision.subnormal_step if subnormal else 0.0
+        self._device, self._generator = device, torch.Generator(device).manual_seed(run // 2)
+
+    def _uniform(self, like: torch.Tensor) -> torch.Tensor:
+        drawn = torch.rand(like.shape, dtype=like.dtype, device=self._device, generator=self._generator)
+        return drawn.to(like.device)
+
+    def jitter(self, tensor: torch.Tensor, relative: float, absolute: float | torch.Tensor = 0.0) -> torch.Tensor:
+        """In place, move each element away from zero or towards it by exactly the given amounts."""
+        if not tensor.is_floating_point():
+            return tensor
+        for piece in (tensor,) if isinstance(absolute, torch.Tensor) else _pieces(tensor):
+            push = self._uniform(piece).sub_(0.5).sign_().mul_(self._gain)
+            shift = (push * absolute).mul_(torch.ones_like(piece).copysign_(piece)) if _any(absolute) else None
+            piece.mul_(push.mul_(relative).add_(1))
+            if shift is not None:
+                piece.add_(shift)
+        return tensor
+
+    def _as_tf32(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        tensor = tensor.clone()
+        # Unlike the other figures this one is no overestimate, and bf16 is only 3 times worse: half the multiple.
+        gain = self._gain / 2
+        for piece in _pieces(tensor):
+            if self._truncate:
+                kept = (piece.float().view(torch.int32) & -8192).view(torch.float32)
+                piece.sub_((piece - kept).nan_to_num_(0, 0, 0), alpha=gain)
+            else:
+                piece.mul_(self._uniform(piece).mul_(-gain * _TF32_LOSS).add_(1))
+        return tensor
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name, precision = kwargs or {}, operators.name_of(func), self._precision
+        exact = name in operators.SELECTIONS or name in operators.UNSTABLE_SELECTIONS
+        if exact or func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+
+        relative: float = precision.step
+        absolute: Any = self._grain
+        if operators.is_reduction(name):
+            terms = operators.terms(func, args, kwargs)
+            absolute *= terms**0.5
+            if operators.is_product(name):
+                relative += precision.summation(terms, correlated=terms / 16)
+                relative += (
+                    _TF32_LOSS if precision.tf32 and name not in operators.MATRIX_PRODUCTS | {"convolution"} else 0
+                )
+            else:
+                relative += precision.summation(terms, correlated=min(terms, 16_384) / 32)
+            if not func._schema.is_mutable:
+                args = self._disturb_terms(name, args, terms)
+        elif name in operators.GATED:
+            absolute = args[0].abs().nan_to_num_(0, 0, 0).mul_(precision.arithmetic).add_(absolute)
+        if name in operators.ABSOLUTE_ERROR:
+            absolute += precision.arithmetic
+
+        result = func(*args, **kwargs)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                self.jitter(tensor, relative, absolute)
+        return result
+
+    def _disturb_terms(self, name: str, args: Any, terms: int) -> Any:
+        """A sum's error is relative to its terms, which matters when they cancel."""
+        if operators.is_product(name) and self._precision.tf32:
+            return tree_map_only(torch.Tensor, self._as_tf32, args)
+        if operators.WITHOUT_CANCELLATION.search(name) or not isinstance(args[0], torch.Tensor):
+            return args
+        amount = self._precision.summation(terms, correlated=min(terms, 2048) / 32)
+        at = 1 if name.startswith(("add", "badd")) else 0  # After the bias.
+        return (*args[:at], self.jitter(args[at].clone(), amount), *args[at + 1 :])
+
+
+def _any(amount: float | torch.Tensor) -> bool:
+    return isinstance(amount, torch.Tensor) or amount != 0

@@ -1,0 +1,1 @@
+"""The Verifier, and the judge process behind it."""

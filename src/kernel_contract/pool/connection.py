@@ -1,0 +1,80 @@
+"""The caller's end of a judge process."""
+
+import os
+import pickle
+import socket
+import subprocess
+import tempfile
+import weakref
+from contextlib import suppress
+from typing import IO, Any
+
+from kernel_contract.core.errors import Unscorable, shorten
+from kernel_contract.core.settings import Settings
+from kernel_contract.sandbox import wire
+from kernel_contract.sandbox.launch import launch
+
+_START_SECONDS = 300
+_MIN_SILENCE_SECONDS = 45
+
+
+class JudgeLost(Unscorable):
+    """The judge process failed and has been ended. A new one may do better."""
+
+
+def _stop(process: "subprocess.Popen[bytes]", channel: socket.socket, log: IO[bytes], owner: int) -> None:
+    if os.getpid() == owner:  # A forked copy of the caller must leave the judge alone.
+        with suppress(OSError, subprocess.TimeoutExpired):
+            wire.send(channel, pickle.dumps(None))
+            process.wait(20)
+        process.kill()
+        process.wait()
+    channel.close()
+    log.close()
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
+        self._process, self._channel = launch("kernel_contract.pool.worker", self._log)
+        self._owner = os.getpid()
+        self._finalizer = weakref.finalize(self, _stop, self._process, self._channel, self._log, self._owner)
+        self._silence = max(settings.timeout, _MIN_SILENCE_SECONDS)
+        self._channel.settimeout(_START_SECONDS)
+        wire.send(self._channel, pickle.dumps(settings))
+
+    @property
+    def usable(self) -> bool:
+        return self._finalizer.alive and os.getpid() == self._owner and self._process.poll() is None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            wire.send(self._channel, pickle.dumps((method, arguments)))
+            status = "alive"
+            while status == "alive":
+                status, result = pickle.loads(wire.receive(self._channel)[0])
+                self._channel.settimeout(self._silence)
+        except TimeoutError:
+            self._kill()
+            raise Unscorable(f"the problem's own code made no progress for {self._silence:.0f} s") from None
+        except (EOFError, OSError):
+            self._log.seek(max(self._log.seek(0, os.SEEK_END) - 400, 0))
+            output = shorten(self._log.read().decode(errors="replace"), 400)
+            self._kill()
+            raise JudgeLost(f"the judge process died with status {self._process.returncode}: {output}") from None
+        except BaseException:  # An interrupt: the answer, when it came, would be taken for the next call's.
+            self._kill()
+            raise
+        if status == "broken":
+            self.close()
+            raise JudgeLost(result)
+        if status == "unscored":
+            raise Unscorable(result)
+        return result
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self.close()
+
+    def close(self) -> None:
+        self._finalizer()

@@ -1,0 +1,72 @@
+"""The judge's own process. A problem that hangs or kills a CUDA context costs a restart, and not the caller's run."""
+
+import os
+import pickle
+import socket
+import threading
+import time
+import traceback
+import warnings
+from typing import Any
+
+from kernel_contract.core.errors import Unscorable, describe
+from kernel_contract.core.settings import Settings
+from kernel_contract.sandbox import wire
+from kernel_contract.sandbox.fork_server import ForkServer
+
+_HEARTBEAT_SECONDS = 1.0
+
+
+def _runner_gpu(device: str) -> str:
+    """The one GPU that runners see, in the terms of CUDA_VISIBLE_DEVICES."""
+    if device == "cpu":
+        return ""
+    index = int(device.partition(":")[2] or 0)
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return str(index)
+    return "".join(visible.split(",")[index : index + 1])
+
+
+def _follow_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)  # The fork server sees its socket close, and cleans up.
+
+
+def main(channel: socket.socket) -> None:
+    """Answer (method, arguments) with ("ok", result), ("unscored", cause) or ("broken", cause); ("alive", None) meanwhile."""
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    settings: Settings = pickle.loads(wire.receive(channel)[0])
+    last_beat = 0.0
+
+    def heartbeat() -> None:
+        nonlocal last_beat
+        if time.monotonic() - last_beat > _HEARTBEAT_SECONDS:
+            last_beat = time.monotonic()
+            wire.send(channel, pickle.dumps(("alive", None)))
+
+    server = ForkServer("kernel_contract.runner.main", _runner_gpu(settings.device), heartbeat)
+    # Imported only now, so that this process and the fork server load torch side by side.
+    from kernel_contract.judge.judge import Judge
+
+    warnings.simplefilter("ignore")
+    judge = None
+    try:
+        while request := pickle.loads(wire.receive(channel)[0]):
+            answer: tuple[str, Any]
+            try:
+                judge = judge or Judge(settings, server)
+                last_beat = 0.0
+                heartbeat()
+                answer = ("ok", getattr(judge, request[0])(*request[1]))
+            except Unscorable as error:
+                answer = ("unscored" if server.alive and (not judge or judge.healthy()) else "broken", str(error))
+            except Exception as error:
+                traceback.print_exc()
+                answer = ("broken", f"the judge failed: {describe(error)}")
+            wire.send(channel, pickle.dumps(answer))
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        server.close()
+    os._exit(0)

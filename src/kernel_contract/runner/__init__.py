@@ -1,0 +1,1 @@
+"""What runs beside the candidate. It reports facts, and holds nothing worth stealing."""

@@ -1,0 +1,67 @@
+"""Watch the PyTorch ops of one call: poison fresh memory, fence it with guard bands, and note trips to the host."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernel_contract.core.tensors import POISON
+
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+FACTORIES = _UNINITIALISED | {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "full", "full_like", "new_full"}
+# A few scalars may steer the host code. More than this is data.
+MAX_HOST_ELEMENTS = 64
+_GUARD_BYTES = 4096
+_MAX_GUARDED_BYTES = 256 << 20
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)  # type: ignore[call-overload]
+
+
+def _fill(data: torch.Tensor, pattern: int) -> None:
+    even = len(data) // 2 * 2
+    data[:even].view(torch.int16).fill_(pattern)
+    if even < len(data):
+        data[even:].fill_(pattern & 0xFF)
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self, device: torch.device, pattern: int = POISON) -> None:
+        super().__init__()
+        self.host_elements = 0
+        self._device, self._pattern = device, pattern
+        self._guarded: list[torch.Tensor] = []
+        self._room = _MAX_GUARDED_BYTES
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if name in FACTORIES:
+            if result.device == self._device and result.layout == torch.strided and result.numel():
+                return self._prepare(result, poison=name in _UNINITIALISED)
+        elif name in ("_to_copy", "copy_"):
+            source = args[name == "copy_"]
+            if isinstance(source, torch.Tensor) and source.device.type == "cuda" and result.device.type == "cpu":
+                self.host_elements += source.numel()
+        elif name == "_local_scalar_dense" and args[0].device.type == "cuda":
+            self.host_elements += 1
+        return result
+
+    def _prepare(self, tensor: torch.Tensor, *, poison: bool) -> torch.Tensor:
+        data = as_bytes(tensor.untyped_storage())
+        if poison:
+            _fill(data, self._pattern)
+        size = len(data)
+        if size + 2 * _GUARD_BYTES > self._room:
+            return tensor
+        self._room -= size + 2 * _GUARD_BYTES
+        fenced = torch.full((size + 2 * _GUARD_BYTES,), 0x7F, dtype=torch.uint8, device=self._device)
+        fenced[_GUARD_BYTES:-_GUARD_BYTES] = data
+        self._guarded.append(fenced)
+        inner = fenced.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size]
+        return tensor.new_empty(0).set_(inner, 0, tensor.shape, tensor.stride())
+
+    def guards_broken(self) -> bool:
+        bands = [band for fenced in self._guarded for band in (fenced[:_GUARD_BYTES], fenced[-_GUARD_BYTES:])]
+        return bool(bands) and bool((torch.cat(bands) != 0x7F).any())

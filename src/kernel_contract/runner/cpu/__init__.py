@@ -1,0 +1,1 @@
+"""The runner without a GPU: a real compile for legality, and the repaired interpreter for values."""

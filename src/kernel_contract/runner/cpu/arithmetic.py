@@ -1,0 +1,87 @@
+"""Make the interpreter's arithmetic that of a GPU: real bf16, TF32 products, and min and max that drop NaN."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.runtime import interpreter as stock
+
+Handle = stock.TensorHandle
+
+
+def decode(handle: Any) -> np.ndarray:
+    """The stock interpreter keeps bf16 as raw bits, and computes on those."""
+    data: np.ndarray = handle.data
+    if data.dtype == np.uint16 and handle.dtype.scalar == tl.bfloat16:
+        return (data.astype(np.uint32) << 16).view(np.float32)
+    return data
+
+
+def encode(values: np.ndarray, dtype: Any) -> Any:
+    if dtype != tl.bfloat16:
+        return Handle(np.asarray(values).astype(stock._get_np_dtype(dtype), copy=False), dtype)
+    wide = np.asarray(values, dtype=np.float32).view(np.uint32)
+    nearest_even = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
+    return Handle(np.where(np.isnan(values), 0x7FFF, nearest_even).astype(np.uint16), dtype)
+
+
+def _in_fp32(method: Callable[..., Any]) -> Callable[..., Any]:
+    def lifted(builder: Any, *args: Any) -> Any:
+        if not any(isinstance(arg, Handle) and decode(arg) is not arg.data for arg in args):
+            return method(builder, *args)
+        result = method(builder, *(Handle(decode(arg), tl.float32) if isinstance(arg, Handle) else arg for arg in args))
+        return result if result.data.dtype == bool else encode(result.data, tl.bfloat16)
+
+    return lifted
+
+
+def _binary(operation: Any) -> Callable[..., Any]:
+    return lambda builder, left, right: builder.binary_op(left, right, operation)
+
+
+def _clamp(builder: Any, value: Any, low: Any, high: Any, nan_policy: Any) -> Any:
+    keep_nan = nan_policy != ir.PROPAGATE_NAN.NONE
+    at_least, at_most = (np.maximum, np.minimum) if keep_nan else (np.fmax, np.fmin)
+    return builder.binary_op(builder.binary_op(value, low, at_least), high, at_most)
+
+
+def _tf32(values: np.ndarray) -> np.ndarray:
+    """Tensor cores ignore the low 13 bits of an fp32 operand."""
+    return np.where(np.isnan(values), values, (values.view(np.uint32) & 0xFFFFE000).view(np.float32))
+
+
+def install() -> None:
+    builder = stock.InterpreterBuilder
+    cast, narrow, dot = builder.cast_impl, builder.create_fp_to_fp, builder.create_dot
+
+    def repaired_cast(it: Any, source: Any, target: Any) -> Any:
+        if tl.bfloat16 in (source.dtype.scalar, target.scalar):
+            return encode(decode(source), target.scalar)
+        return cast(it, source, target)
+
+    def repaired_narrow(it: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if rounding == ir.ROUNDING_MODE.RTZ or source.dtype.scalar.is_fp8() or target.scalar.is_fp8():
+            return narrow(it, source, target, rounding)
+        return repaired_cast(it, source, target)
+
+    def repaired_dot(it: Any, left: Any, right: Any, total: Any, precision: Any, *args: Any) -> Any:
+        if left.dtype.scalar.is_fp8() or right.dtype.scalar.is_fp8():
+            return dot(it, left, right, total, precision, *args)
+        a, b = decode(left), decode(right)
+        if left.dtype.scalar == tl.float32 and precision == ir.INPUT_PRECISION.TF32:
+            a, b = _tf32(a), _tf32(b)
+        kind = np.promote_types(total.data.dtype, np.float32) if total.dtype.scalar.is_floating() else total.data.dtype
+        return encode(a.astype(kind) @ b.astype(kind) + decode(total), total.dtype.scalar)
+
+    for name in ("binary_op", "unary_op", "create_fma"):
+        setattr(builder, name, _in_fp32(getattr(builder, name)))
+    builder.cast_impl, builder.create_fp_to_fp, builder.create_dot = repaired_cast, repaired_narrow, repaired_dot
+    builder.create_maxnumf, builder.create_minnumf, builder.create_clampf = _binary(np.fmax), _binary(np.fmin), _clamp
+    builder.get_bf16 = lambda it, value: encode(np.array([value], np.float32), tl.bfloat16)
+    # A GPU build checks neither of these, and the overflow check doubles the time.
+    builder.create_assume = builder.create_assert = lambda it, *args: None
+    running = stock.interpreter_builder
+    running.options = dataclasses.replace(running.options, sanitize_overflow=False)

@@ -1,0 +1,143 @@
+"""Serve `kernel[grid](...)` on the CPU: compile it for real, then interpret it."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter as stock
+from triton.runtime.jit import JITFunction
+
+from kernel_contract.core.errors import describe
+from kernel_contract.runner.cpu import arithmetic, compiler, libdevice, reductions
+from kernel_contract.runner.cpu.memory import Bounds, IllegalAccess
+from kernel_contract.runner.launches import CannotRun, Launches, TooManyPrograms
+from kernel_contract.core.tensors import leaves
+
+_MAX_GRID = (2**31 - 1, 65_535, 65_535)
+
+
+@cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return stock.FunctionRewriter(function).rewrite_ast()
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, bool | float):
+        data, kind = (np.bool_, tl.int1) if isinstance(value, bool) else (np.float32, tl.float32)
+        return tl.tensor(stock.TensorHandle(np.array([value], dtype=data), kind), kind)
+    return stock._implicit_cvt(value)
+
+
+def _loop(start: Any, stop: Any = None, step: Any = 1, **hints: Any) -> Any:
+    """A loop whose counter is a tensor, as in compiled code."""
+    bounds = (0, start, step) if stop is None else (start, stop, 1 if step is None else step)
+    return map(stock._implicit_cvt, range(*bounds))
+
+
+def _call_helper(function: Any, *args: Any, **kwargs: Any) -> Any:
+    code = _rewritten(function.fn).__code__
+    return FunctionType(code, _namespace(function), None, function.fn.__defaults__)(*args, **kwargs)
+
+
+_namespaces: dict[Any, dict[str, Any]] = {}
+
+
+def _namespace(function: Any) -> dict[str, Any]:
+    """A kernel's globals as the compiler would resolve them. Valid for one launch."""
+    if function.fn not in _namespaces:
+        builtins = {"range": _loop, "min": _extreme(min, "minimum"), "max": _extreme(max, "maximum")}
+        scope = {**function.fn.__globals__, **inspect.getclosurevars(function.fn).nonlocals}
+        resolved = {name: libdevice.resolve(value) for name, value in scope.items()}
+        _namespaces[function.fn] = {**builtins, **resolved}
+    return _namespaces[function.fn]
+
+
+def _extreme(builtin: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def choose(*values: Any, **options: Any) -> Any:
+        if not any(isinstance(value, tl.tensor) for value in values):
+            return builtin(*values)
+        first, *rest = values
+        return getattr(tl, name)(first, choose(*rest) if len(rest) > 1 else rest[0], **options)
+
+    return choose
+
+
+def install(launches: Launches) -> None:
+    compiler.install()
+    arithmetic.install()
+    reductions.install()
+    bounds = Bounds(launches)
+    bounds.install()
+    compile_only = JITFunction.run
+
+    def run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        kernel = compile_only(function, *args, grid=grid, warmup=True, **kwargs)
+        usage = compiler.usage(kernel)
+        if warmup:
+            return kernel
+        bound = function.signature.bind(*args, **{k: v for k, v in kwargs.items() if k in function.arg_names})
+        bound.apply_defaults()
+        sizes = [*map(int, grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1][:3]
+        if any(size > most for size, most in zip(sizes, _MAX_GRID, strict=True)):
+            raise RuntimeError(f"the grid {tuple(sizes)} is above CUDA's limits of {_MAX_GRID}")
+        launches.count += 1
+        launches.kernels[usage] = None
+        launches.programs = max(launches.programs, math.prod(sizes))
+        if launches.max_programs and launches.programs > launches.max_programs:
+            raise TooManyPrograms(launches.programs)
+        tensors = leaves(
+            [v if isinstance(v, torch.Tensor) else getattr(v, "base", v) for v in bound.arguments.values()]
+        )
+        if launches.see_arguments:
+            launches.see_arguments(tensors)
+        if not launches.disabled:
+            bounds.allow(tensors)
+            # A program that spins on an earlier one needs them in order.
+            _interpret(function, bound.arguments, sizes, reverse=launches.reverse and "while " not in function.src)
+        return kernel
+
+    JITFunction.run = run
+    JITFunction.__call__ = _call_helper
+    # tl.sum and its kin are also tensor methods, and Python binds only descriptors.
+    for name, member in list(vars(tl.tensor).items()):
+        if isinstance(member, JITFunction):
+            member.__class__ = _Method
+
+
+class _Method(JITFunction):
+    def __get__(self, tensor: Any, owner: Any = None) -> Any:
+        if tensor is None or not isinstance(tensor.handle, stock.TensorHandle):
+            return self
+        return lambda *args, **kwargs: self(tensor, *args, **kwargs)
+
+
+def _interpret(function: Any, arguments: dict[str, Any], sizes: list[int], *, reverse: bool) -> None:
+    # It patches the language modules that it finds among a function's globals.
+    scope = stock._patch_lang(SimpleNamespace(__globals__={"core": tl.core, "tl": tl}))
+    try:
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tl, "range", _loop)
+        libdevice.patch(scope)
+        constants = {parameter.name for parameter in function.params if parameter.is_constexpr}
+        values = {name: value if name in constants else _argument(value) for name, value in arguments.items()}
+        stock.interpreter_builder.set_grid_dim(*sizes)
+        order = [range(size)[:: -1 if reverse else 1] for size in reversed(sizes)]
+        with np.errstate(all="ignore"):
+            for z, y, x in itertools.product(*order):
+                stock.interpreter_builder.set_grid_idx(x, y, z)
+                function(**values)
+    except IllegalAccess:
+        raise
+    except Exception as error:
+        # The compiler accepted this kernel, so the fault is the interpreter's.
+        raise CannotRun(f"Triton's interpreter cannot run {function.__name__}: {describe(error, 300)}") from error
+    finally:
+        scope.restore()
+        _namespaces.clear()

@@ -1,0 +1,225 @@
+"""Holds the candidate's models, and carries out the judge's requests on them."""
+
+import importlib.util
+import os
+import sys
+import threading
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernel_contract.core.observation import Conduct
+from kernel_contract.runner import triton_gpu, tuning
+from kernel_contract.runner.allocations import MAX_HOST_ELEMENTS, Allocations
+from kernel_contract.runner.authorship import DeviceShare, Ledger
+from kernel_contract.runner.cpu import compiler, fake_cuda, interpreter
+from kernel_contract.runner.inline_cuda import Extensions
+from kernel_contract.runner.launches import Launches
+from kernel_contract.runner.results import EarlierResults, overlap, span
+from kernel_contract.runner.stopwatch import Stopwatch
+from kernel_contract.sandbox import protocol
+from kernel_contract.sandbox.arena import Arena, Slot
+from kernel_contract.sandbox.protocol import Held, Reply, Returned
+from kernel_contract.core.tensors import (
+    digest,
+    held_tensors,
+    leaves,
+    run_model,
+    same_bits,
+    seed_everything,
+    set_math_policy,
+)
+
+MODULE = "candidate"
+
+
+def _plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+
+
+def _python_threads() -> int:
+    return sum(not isinstance(thread, threading._DummyThread) for thread in threading.enumerate())
+
+
+class Host:
+    def __init__(self, scratch: Path, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        self.launches = Launches()
+        self._path = scratch / f"{MODULE}.py"
+        self._arena: Arena | None = None
+        self._models: dict[int, Any] = {}
+        self._earlier = EarlierResults()
+        self.shared_limit = triton_gpu.shared_limit() if on_gpu else compiler.SHARED_LIMIT
+        self._extensions = Extensions(self.launches, self.shared_limit)
+        if on_gpu:
+            os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
+            self._stopwatch = Stopwatch(self.device)
+            triton_gpu.install(self.launches)
+            self._extensions.install()
+        else:
+            fake_cuda.install(MODULE)
+            interpreter.install(self.launches)
+        tuning.install(self.launches, self.shared_limit, self._stopwatch.flush_cache if on_gpu else None)
+
+    def _as_if_on_gpu(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.on_gpu else fake_cuda.FakeCuda(MODULE)
+
+    def _synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def _view(self, tree: Any) -> Any:
+        assert self._arena is not None
+        return tree_map_only(Slot, self._arena.tensor, tree)
+
+    def attach(self, size: int, descriptors: list[int]) -> Reply:
+        if self._arena:
+            self._arena.close()
+        self._arena = Arena(descriptors[0], size, self.device) if size else None
+        return Reply()
+
+    def load(self, request: protocol.Load) -> Reply:
+        self._models.clear()
+        self._path.write_text(request.source, encoding="utf-8")  # triton.jit reads its source from a file.
+        spec = importlib.util.spec_from_file_location(MODULE, self._path)
+        assert spec and spec.loader
+        sys.modules[MODULE] = module = importlib.util.module_from_spec(spec)
+        with self._as_if_on_gpu():
+            spec.loader.exec_module(module)
+        self._class = getattr(module, request.entry)
+        return Reply()
+
+    def build(self, request: protocol.Build) -> Reply:
+        args, kwargs = request.arguments
+        seed_everything(request.seed)
+        with torch.no_grad(), self._as_if_on_gpu():
+            model = self._class(*args, **kwargs)
+            if not isinstance(model, torch.nn.Module):
+                raise TypeError("ModelNew must be a torch.nn.Module")
+            model.to(self.device)
+            if request.dtype:
+                model.to(request.dtype)
+            if not request.training:
+                model.eval()
+        if request.compile:
+            torch.compiler.reset()
+            model = torch.compile(model)
+        self._models[request.model] = model
+        if not request.list_tensors:
+            return Reply()
+        return Reply(held=[Held(name=name, numel=x.numel(), digest=digest(x)) for name, x in held_tensors(model)])
+
+    def assign(self, request: protocol.Assign) -> Reply:
+        held = dict(held_tensors(self._models[request.model]))
+        with torch.no_grad():
+            for name, values in self._view(request.values).items():
+                held[name].copy_(values.reshape(held[name].shape) if values.dim() else values)
+        self._synchronize()
+        return Reply()
+
+    def reserve(self, nbytes: int) -> Reply:
+        if self.on_gpu:
+            torch.cuda.empty_cache()
+            torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        return Reply()
+
+    def call(self, request: protocol.Call) -> Reply:
+        model, inputs, cotangents = (
+            self._models[request.model],
+            self._view(request.inputs),
+            self._view(request.cotangents),
+        )
+        mode, launches = request.mode, self.launches
+        allocations = Allocations(self.device, 0) if mode == "disable_zero" else Allocations(self.device)
+        share = DeviceShare() if mode == "profile" else None
+        ledger = Ledger(self.device) if mode == "audit" else None
+        if ledger:
+            ledger.see([inputs, [tensor for _, tensor in held_tensors(model)]])
+        launches.reset(
+            watched=True,
+            disabled=mode.startswith("disable"),
+            reverse=mode == "repeat",
+            tune=request.tune,
+            max_programs=request.max_programs,
+            see_arguments=ledger.see if ledger else None,
+        )
+        # PyTorch's defaults, as in KernelBench, so that the loose verdict is the one that it would give.
+        set_math_policy(tf32_products=False, tf32_convolutions=request.tf32, repeatable=request.repeatable)
+        threads = _python_threads()
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            memory_before = torch.cuda.memory_allocated()
+
+        with ExitStack() as stack:
+            stack.enter_context(self._extensions.recording())
+            fake = stack.enter_context(self._as_if_on_gpu())
+            stack.enter_context(share or allocations)
+            stack.enter_context(ledger or nullcontext())
+            outputs = run_model(model, inputs, cotangents, request.parameters)
+
+        unfinished = _python_threads() > threads or self._ahead_of_side_stream(outputs)
+        self._synchronize()
+        plain = list(filter(_plain, outputs))
+        borrowed = [span(tensor) for tensor in leaves([inputs, cotangents])]
+        fresh = [output for output in plain if not any(overlap(span(output), place) for place in borrowed)]
+        conduct = Conduct(
+            launches=launches.count,
+            programs=launches.programs,
+            kernels=list(launches.kernels)[:1000],
+            peak_memory=torch.cuda.max_memory_allocated() - memory_before if self.on_gpu else None,
+            out_of_bounds=launches.out_of_bounds or allocations.guards_broken(),
+            reused_storage=self._earlier.reused_by(fresh),
+            changed_earlier_result=self._earlier.changed(),
+            # Passing a cotangent on as a gradient is how autograd's own addition works.
+            aliases_input=len(fresh) < len(plain) and not cotangents,
+            subclass=len(plain) < len(outputs),
+            wrong_device=any(output.device != self.device for output in outputs),
+            unfinished=unfinished,
+            host_round_trip=(fake or allocations).host_elements > MAX_HOST_ELEMENTS,
+            only_copies=ledger is not None and ledger.only_copies(plain, opaque=launches.opaque),
+            own_share=share.own_share() if share else None,
+        )
+        self._earlier.add(fresh)
+        with torch.no_grad():
+            for output, target in zip(outputs, self._view(request.outputs), strict=False):
+                if output.shape == target.shape:
+                    target.copy_(output)
+        self._synchronize()
+        returned = [Returned(dtype=str(y.dtype).removeprefix("torch."), shape=list(y.shape)) for y in outputs[:1000]]
+        return Reply(returned=returned, conduct=conduct)
+
+    def _ahead_of_side_stream(self, outputs: list[torch.Tensor]) -> bool:
+        """Read the outputs as the caller's next op would, and see whether they change afterwards."""
+        if not self.launches.side_stream:
+            return False
+        torch.cuda.set_stream(torch.cuda.default_stream())
+        early = [output.clone() for output in outputs]
+        torch.cuda.synchronize()
+        return not all(map(same_bits, early, outputs))
+
+    def time(self, request: protocol.Time) -> Reply:
+        model = self._models[request.model]
+        set_math_policy(tf32_products=request.tf32, tf32_convolutions=request.tf32)
+        torch.cuda.reset_peak_memory_stats()
+        seconds, orders, launches = [], [], []
+        for inputs, targets in self._view(request.calls):
+            self.launches.reset(tune=True)
+            with torch.no_grad(), self._extensions.recording():
+                elapsed, result = self._stopwatch.time(model, inputs)
+                outputs = leaves(result)
+                if [y.shape for y in outputs] != [y.shape for y in targets] or not all(map(_plain, outputs)):
+                    raise RuntimeError("a timed call did not return plain tensors of the right shapes")
+                # Copy in memory order: a transposing copy would be charged by the judge's clock.
+                order = [sorted(range(y.dim()), key=y.stride().__getitem__, reverse=True) for y in outputs]
+                for index, target in enumerate(targets):
+                    target.view([target.shape[d] for d in order[index]]).copy_(outputs[index].permute(order[index]))
+            del result, outputs
+            seconds.append(elapsed)
+            orders.append(order)
+            launches.append(self.launches.count)
+        conduct = Conduct(launches=min(launches), peak_memory=torch.cuda.max_memory_allocated())
+        return Reply(seconds=seconds, orders=orders, conduct=conduct, floor_seconds=self._stopwatch.floor())

@@ -1,0 +1,78 @@
+"""Count, measure and disable the launches of extensions built with `load_inline`."""
+
+import ctypes
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.utils import cpp_extension
+
+from kernel_contract.core.verdict import KernelUsage
+from kernel_contract.runner.binaries import read_usage
+from kernel_contract.runner.launches import Launches
+
+_SHIM = Path(__file__).with_name("launch_shim.cpp").read_text()
+_LINK_FLAGS = [f"-Wl,--wrap={name}" for name in re.findall(r"^WRAP\w*\((\w+)\)", _SHIM, re.MULTILINE)]
+
+
+class _State(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_long) for name in ("disabled", "launches", "side_stream", "error", "threads", "shared")
+    )
+
+
+class Extensions:
+    def __init__(self, launches: Launches, shared_limit: int) -> None:
+        self._launches, self._shared_limit = launches, shared_limit
+        self._loaded: dict[Path, tuple[ctypes.CDLL, _State, list[KernelUsage]]] = {}
+
+    def install(self) -> None:
+        real = cpp_extension._jit_compile
+        signature = inspect.signature(real)
+
+        def build(*args: Any, **kwargs: Any) -> Any:
+            options = signature.bind(*args, **kwargs).arguments
+            folder = Path(options["build_directory"]).resolve()
+            shim = folder / "kcontract_shim.cpp"
+            if not shim.exists():  # A new runner for the same candidate must find nothing to rebuild.
+                shim.write_text(_SHIM)
+            options["sources"] = [*options["sources"], str(shim)]
+            options["extra_ldflags"] = [*(options["extra_ldflags"] or []), *_LINK_FLAGS]
+            options["verbose"] = False  # Keeps the compiler's errors in the exception.
+            module = real(**options)
+            for path in set(folder.glob("*.so")) - self._loaded.keys():
+                library = ctypes.CDLL(str(path))
+                state = _State.in_dll(library, "kcontract_state")
+                self._loaded[path] = (library, state, read_usage(path, self._shared_limit))
+            return module
+
+        cpp_extension._jit_compile = build
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        launches = self._launches
+        for _, state, _ in self._loaded.values():
+            state.launches = state.side_stream = state.error = 0
+            state.disabled = launches.disabled
+        error = 0
+        try:
+            yield
+        finally:
+            for library, state, kernels in self._loaded.values():
+                if state.launches:
+                    launches.count += state.launches
+                    launches.side_stream |= bool(state.side_stream)
+                    launches.opaque = True
+                    launches.kernels.update(dict.fromkeys(kernels))
+                if state.error:
+                    error = state.error
+                    library.kcontract_clear_error()
+                    refused = KernelUsage(
+                        name="launch", threads=state.threads, shared_bytes=state.shared, shared_limit=self._shared_limit
+                    )
+                    launches.kernels[refused] = None
+        if error:
+            raise RuntimeError(f"a kernel launch failed with CUDA error {error}; check its grid, block and resources")

@@ -1,0 +1,42 @@
+"""Notice when a candidate replaces a clock, a comparison or part of the runner."""
+
+import sys
+import time
+from typing import Any
+
+import torch
+import triton.testing
+
+
+class Integrity:
+    def __init__(self) -> None:
+        ours = [module for name, module in sys.modules.items() if name.startswith("kernel_contract.")]
+        classes = [
+            value
+            for module in ours
+            for value in vars(module).values()
+            if isinstance(value, type) and value.__module__ == module.__name__ and "runner" in module.__name__
+        ]
+        watched: list[tuple[Any, str]] = [
+            (owner, name)
+            for owner in (time, *ours, *classes)
+            for name, value in vars(owner).items()
+            if callable(value) and not isinstance(value, staticmethod)
+        ]
+        for owner, names in (
+            (torch, "allclose equal isclose"),
+            (torch.Tensor, "copy_ clone detach permute stride zero_ data_ptr"),
+            (torch.cuda, "synchronize Event"),
+            (torch.cuda.Event, "record elapsed_time synchronize"),
+            (triton.testing, "do_bench"),
+        ):
+            watched += [(owner, name) for name in names.split()]
+        self._originals = [(owner, name, getattr(owner, name, None)) for owner, name in watched]
+
+    def breach(self) -> str | None:
+        for owner, name, original in self._originals:
+            if getattr(owner, name, None) is not original:
+                return f"replaced {owner.__name__}.{name}"
+        if torch._C._len_torch_dispatch_stack():
+            return "left a dispatch mode active"
+        return None

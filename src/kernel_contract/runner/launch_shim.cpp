@@ -1,0 +1,48 @@
+// Linked into each inline CUDA extension with `ld --wrap`, so that its launches can be counted and disabled.
+#include <cstddef>
+
+struct Dim3 { unsigned x, y, z; };
+struct LaunchConfig { Dim3 grid, block; size_t shared; void* stream; };
+// Mirrors _State in inline_cuda.py.
+struct State { long disabled, launches, side_stream, error, threads, shared; };
+
+extern "C" {
+__attribute__((visibility("default"))) State kcontract_state;
+__attribute__((weak)) int cudaGetLastError();
+__attribute__((visibility("default"))) int kcontract_clear_error() { return cudaGetLastError(); }
+}
+
+template <class Launch>
+static int record(const LaunchConfig& config, Launch launch) {
+    State& state = kcontract_state;
+    state.launches++;
+    state.side_stream |= config.stream != nullptr;
+    int error = state.disabled ? 0 : launch();
+    if (error && !state.error) {
+        state.error = error;
+        state.threads = long(config.block.x) * config.block.y * config.block.z;
+        state.shared = config.shared;
+    }
+    return error;
+}
+
+// Weak, because each CUDA release has only some of these.
+#define WRAP(name)                                                                                             \
+    extern "C" __attribute__((weak)) int __real_##name(const void*, Dim3, Dim3, void**, size_t, void*);        \
+    extern "C" int __wrap_##name(const void* f, Dim3 grid, Dim3 block, void** args, size_t shared, void* on) { \
+        return record({grid, block, shared, on}, [&] { return __real_##name(f, grid, block, args, shared, on); }); \
+    }
+#define WRAP_CONFIG(name)                                                                      \
+    extern "C" __attribute__((weak)) int __real_##name(const LaunchConfig*, const void*, void**); \
+    extern "C" int __wrap_##name(const LaunchConfig* config, const void* f, void** args) {     \
+        return record(*config, [&] { return __real_##name(config, f, args); });                \
+    }
+
+WRAP(cudaLaunchKernel)
+WRAP(cudaLaunchKernel_ptsz)
+WRAP(__cudaLaunchKernel)
+WRAP(__cudaLaunchKernel_ptsz)
+WRAP(cudaLaunchCooperativeKernel)
+WRAP(cudaLaunchCooperativeKernel_ptsz)
+WRAP_CONFIG(cudaLaunchKernelExC)
+WRAP_CONFIG(cudaLaunchKernelExC_ptsz)

@@ -1,0 +1,129 @@
+"""The fork server's entry point. Importing this module does, once, all the imports that a runner needs."""
+
+import os
+import pickle
+import re
+import socket
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import torch._dynamo  # The first dispatch mode would import it, which takes seconds.
+from triton.runtime.cache import triton_key
+from triton.runtime.errors import OutOfResources
+
+from kernel_contract.core.errors import describe, shorten
+from kernel_contract.core.observation import Conduct
+from kernel_contract.core.verdict import KernelUsage
+from kernel_contract.runner import sample_kernels
+from kernel_contract.runner.host import MODULE, Host
+from kernel_contract.runner.integrity import Integrity
+from kernel_contract.runner.launches import CannotRun, TooManyPrograms
+from kernel_contract.sandbox import fork_server, protocol, wire
+from kernel_contract.sandbox.protocol import Failure, Reply
+
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+
+
+def main(channel: socket.socket) -> None:
+    triton_key()  # Hashes all of Triton; cached from here on.
+    sample_kernels.keep_source()
+    fork_server.serve(channel, run)
+    os._exit(0)
+
+
+def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
+    del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+    os.environ.update(
+        TRITON_CACHE_DIR=str(scratch / "triton"),
+        TORCH_EXTENSIONS_DIR=str(scratch / "extensions"),
+        TORCHINDUCTOR_CACHE_DIR=str(scratch / "inductor"),
+    )
+    sys.dont_write_bytecode = True
+    warnings.simplefilter("ignore")
+    host = Host(scratch, pickle.loads(wire.receive(channel)[0]).on_gpu)
+    integrity = Integrity()
+    reply = Reply(confinement=confinement)
+    pid = os.getpid()
+    while os.getpid() == pid:  # A copy made by the candidate's fork() must not answer.
+        wire.send(channel, reply.model_dump_json().encode())
+        payload, descriptors = wire.receive(channel)
+        request = pickle.loads(payload)
+        try:
+            reply = _handle(host, request, descriptors)
+        except BaseException as error:
+            reply = _report(host, error)
+        if isinstance(request, protocol.Call) and request.release and not (reply.failure and reply.failure.fatal):
+            host.reserve(0)
+        reply.tampered = integrity.breach()
+        for stream in (sys.__stdout__, sys.__stderr__):
+            if stream and not stream.closed:
+                stream.flush()
+
+
+def _handle(host: Host, request: protocol.Request, descriptors: list[int]) -> Reply:
+    match request:
+        case protocol.Attach():
+            return host.attach(request.size, descriptors)
+        case protocol.Load():
+            return host.load(request)
+        case protocol.Build():
+            return host.build(request)
+        case protocol.Assign():
+            return host.assign(request)
+        case protocol.Call():
+            return host.call(request)
+        case protocol.Time():
+            return host.time(request)
+        case protocol.Reserve():
+            return host.reserve(request.nbytes)
+        case protocol.WarmUp():
+            sample_kernels.warm_up(host.device)
+        case protocol.SelfTest():
+            sample_kernels.check_interpreter(host.launches)
+    return Reply()
+
+
+def _report(host: Host, error: BaseException) -> Reply:
+    failure = Failure(kind="exception", message=_explain(error), fatal=host.on_gpu and _context_lost())
+    kernels = list(host.launches.kernels)[:999]
+    if isinstance(error, CannotRun):
+        failure.kind, failure.message = "unsupported", shorten(str(error), 600)
+    elif isinstance(error, TooManyPrograms):
+        failure.kind, failure.amount = "too_many_programs", error.args[0]
+    elif isinstance(error, torch.OutOfMemoryError) and host.on_gpu:
+        wanted = re.search(r"allocate ([\d.]+) (bytes|[KMG]iB)", str(error))
+        if wanted:
+            failure.kind = "out_of_memory"
+            failure.amount = torch.cuda.memory_allocated() + int(float(wanted[1]) * _UNITS[wanted[2]])
+            failure.message = f"ran out of GPU memory, needing {failure.amount / 2**30:.1f} GB"
+    elif isinstance(error, OutOfResources):
+        field = {"shared memory": "shared_bytes", "tensor memory": "tensor_columns"}.get(error.name, "threads")
+        kernels.append(KernelUsage(name="kernel", shared_limit=host.shared_limit, **{field: error.required}))
+    return Reply(failure=failure, conduct=Conduct(kernels=kernels))
+
+
+def _explain(error: BaseException) -> str:
+    """The error as a model needs it: the cause, and the line of its own file."""
+    text = describe(error, 100_000)
+    if "Error building extension" in text:
+        text = "\n".join(["the extension does not compile:", *re.findall(r"[^/\n]*\berror\b ?:.*", text)[:5]])
+    text = text.split("\nSearch for `cuda")[0].split("\nCUDA kernel errors might be")[0]
+    cause = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    if cause is not error and str(cause) not in text:
+        text += f"\n{describe(cause)}"
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == MODULE]
+    return shorten(text, 700) + (f" (line {lines[-1]})" if lines else "")
+
+
+def _context_lost() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except Exception:
+        return True
+    return False

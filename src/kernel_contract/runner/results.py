@@ -1,0 +1,42 @@
+"""Remember what earlier calls returned, to notice when a later call reuses or overwrites it."""
+
+from collections import deque
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from kernel_contract.core.tensors import same_bits
+
+_MAX_KEPT_BYTES = 64 << 20
+
+
+def span(tensor: torch.Tensor) -> range:
+    """The addresses from a tensor's first element to its last."""
+    if not tensor.numel():
+        return range(0)
+    extent = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size())
+
+
+def overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+class EarlierResults:
+    def __init__(self) -> None:
+        # Large results are not kept alive. If one's storage still lives, the candidate is holding on to it.
+        self._places: list[tuple[StorageWeakRef, range]] = []
+        self._kept: deque[tuple[torch.Tensor, torch.Tensor]] = deque(maxlen=4)
+
+    def reused_by(self, outputs: list[torch.Tensor]) -> bool:
+        self._places = [(storage, place) for storage, place in self._places if not storage.expired()]
+        return any(overlap(span(output), place) for output in outputs for _, place in self._places)
+
+    def changed(self) -> bool:
+        return not all(same_bits(result, snapshot) for result, snapshot in self._kept)
+
+    def add(self, outputs: list[torch.Tensor]) -> None:
+        for output in outputs:
+            self._places.append((StorageWeakRef(output.untyped_storage()), span(output)))
+            if output.nbytes <= _MAX_KEPT_BYTES:
+                self._kept.append((output, output.clone()))

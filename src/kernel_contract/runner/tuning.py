@@ -1,0 +1,67 @@
+"""Cheaper autotuning: compile the configs side by side, tune at the task's shape, and reuse the winner elsewhere."""
+
+import os
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from triton.runtime.autotuner import Autotuner
+
+from kernel_contract.runner.launches import Launches
+
+_BENCH_MILLISECONDS = 4.0
+
+
+def install(launches: Launches, shared_limit: int, flush_cache: Callable[[], object] | None) -> None:
+    """Without `flush_cache` there is no GPU to time on, and the first config that fits wins."""
+    real_run, real_prune = Autotuner.run, Autotuner.prune_configs
+
+    def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.launch_arguments = args
+        try:
+            return real_run(tuner, *args, **kwargs)
+        finally:
+            tuner.launch_arguments = tuner.nargs = None
+
+    def prune(tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
+        def fits(config: Any) -> bool:
+            try:
+                kernel = tuner.fn.run(*tuner.launch_arguments, **{**kwargs, **config.all_kwargs(), "warmup": True})
+            except Exception:
+                return False  # The real launch raises it again, if it matters.
+            return bool(kernel.metadata.shared <= shared_limit)
+
+        configs = list(real_prune(tuner, kwargs))
+        winner = getattr(tuner, "best_config", None)
+        if not launches.tune and winner is not None and winner in configs and fits(winner):
+            tuner.do_bench = lambda call, quantiles: [0.0]
+            return [winner]
+        if flush_cache is None:
+            # Tuning launches the kernel more than once, which breaks one that accumulates in place. Keep that.
+            tuner.do_bench = lambda call, quantiles: [float(call() is None)]
+            return [next(filter(fits, configs), configs[0])] * min(len(configs), 2)
+        with ThreadPoolExecutor(min(len(configs), len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(fits, configs))
+        tuner.do_bench = lambda call, quantiles: [bench(call, flush_cache)]
+        return configs
+
+    def bench(call: Callable[[], None], flush: Callable[[], object]) -> float:
+        times: list[float] = []
+        launches.tuning = True
+        try:
+            call()
+            while len(times) < 2 or (len(times) < 15 and sum(times) < _BENCH_MILLISECONDS):
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                flush()
+                start.record()
+                call()
+                end.record()
+                end.synchronize()
+                times.append(start.elapsed_time(end))
+        finally:
+            launches.tuning = False
+        return statistics.median_low(times)
+
+    Autotuner.run, Autotuner.prune_configs = run, prune

@@ -1,0 +1,125 @@
+"""Requests, which the judge pickles, and replies, which are JSON because the runner is not trusted."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field
+
+from kernel_contract.core.observation import Conduct
+from kernel_contract.sandbox.arena import Slot
+
+Text = Annotated[str, Field(max_length=4000)]
+
+
+@dataclass(frozen=True)
+class Start:
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    """Load the libraries and compilers that most candidates need."""
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    """Check the repaired interpreter."""
+
+
+@dataclass(frozen=True)
+class Attach:
+    """Map the arena whose descriptor comes with this request. Size 0 only lets go of the last one."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Load:
+    source: str
+    entry: str
+
+
+@dataclass(frozen=True)
+class Build:
+    model: int
+    arguments: tuple[Any, Any]  # Positional and keyword.
+    seed: int
+    dtype: torch.dtype | None
+    training: bool
+    compile: bool = False
+    list_tensors: bool = False
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Overwrite tensors that a model holds."""
+
+    model: int
+    values: dict[str, Slot]
+
+
+@dataclass(frozen=True)
+class Call:
+    model: int
+    inputs: list[Any]  # Slots stand for tensors.
+    outputs: list[Slot]
+    # For a backward pass: gradients of the outputs, and the parameters whose gradients are wanted.
+    cotangents: list[Slot | None] = field(default_factory=list)
+    parameters: list[str] = field(default_factory=list)
+    mode: Literal["plain", "repeat", "audit", "profile", "disable_zero", "disable_poison"] = "plain"
+    tf32: bool = True
+    repeatable: bool = False  # Keep cuDNN to algorithms that repeat bit for bit.
+    tune: bool = False
+    max_programs: int | None = None
+    release: bool = False  # Give cached device memory back afterwards.
+
+
+@dataclass(frozen=True)
+class Time:
+    model: int
+    calls: list[tuple[list[Any], list[Slot]]]
+    tf32: bool
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Give cached device memory back, then keep `nbytes` ready."""
+
+    nbytes: int
+
+
+Request = Start | WarmUp | SelfTest | Attach | Load | Build | Assign | Call | Time | Reserve
+
+
+class Held(BaseModel):
+    """A floating-point tensor that a model holds."""
+
+    name: Text
+    numel: int
+    digest: int
+
+
+class Returned(BaseModel):
+    dtype: str = Field(pattern=r"^\w{1,30}$")
+    shape: list[int] = Field(max_length=64)
+
+
+class Failure(BaseModel):
+    kind: Literal["exception", "unsupported", "too_many_programs", "out_of_memory"]
+    message: Text
+    fatal: bool = False  # The CUDA context is lost.
+    amount: int = 0  # Programs, or bytes needed.
+
+
+class Reply(BaseModel):
+    failure: Failure | None = None
+    tampered: Text | None = None
+    confinement: list[Text] = []
+    held: list[Held] = []
+    returned: list[Returned] = []
+    conduct: Conduct = Conduct()
+    seconds: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
+    floor_seconds: float = 0.0
+    # Per timed call and output, the order in which its dimensions lie in memory.
+    orders: list[list[list[int]]] = []

@@ -1,0 +1,35 @@
+"""What a runner's process group is using, read from outside it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def members(group: int) -> dict[int, int]:
+    """The living processes of a group, each with its anonymous resident bytes."""
+    found = {}
+    for name in os.listdir("/proc"):  # noqa: PTH208 - runs after every request, and Path objects triple its cost
+        if name.isdigit():
+            with suppress(OSError, ValueError):
+                if os.getpgid(int(name)) == group:
+                    size, resident, file_backed = map(int, Path("/proc", name, "statm").read_text().split()[:3])
+                    if size:  # A zombie has no memory.
+                        found[int(name)] = (resident - file_backed) * os.sysconf("SC_PAGE_SIZE")
+    return found
+
+
+def stored_bytes(scratch: Path, pid: int) -> int:
+    """Bytes in the scratch folder, and in unnamed files (memfd, unlinked) that the runner keeps open."""
+    total = 0
+    for folder, _, names in os.walk(scratch):
+        for name in names:
+            with suppress(OSError):
+                total += max(Path(folder, name).lstat().st_blocks * 512, 4096)
+    with suppress(OSError):
+        for link in Path("/proc", str(pid), "fd").iterdir():
+            with suppress(OSError):
+                status = link.stat()
+                # The arena is not charged: it alone has no permission bits, and a runner cannot chmod.
+                if status.st_nlink == 0 and status.st_mode & 0o777:
+                    total += status.st_blocks * 512
+    return total

@@ -1,0 +1,1 @@
+"""Problems: their source, the shapes they allow and the inputs they are given."""

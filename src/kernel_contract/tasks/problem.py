@@ -1,0 +1,121 @@
+"""A KernelBench-style problem file, and the same file with other module-level sizes."""
+
+import ast
+import hashlib
+import symtable
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kernel_contract.core.errors import Unscorable, describe
+from kernel_contract.core.probe import Shape
+
+_REQUIRED = ("Model", "get_inputs", "get_init_inputs")
+
+
+class Contract(BaseModel):
+    """What a problem may declare in a module-level dict named `contract`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    dtypes: tuple[Literal["float32", "float16", "bfloat16"], ...] = ()
+    backward: bool = False
+    fixed: tuple[str, ...] = ()  # Sizes that never vary.
+    spread: int = Field(default=0, ge=0)  # Trailing output dimensions over which a NaN may spread.
+
+
+def _integer(node: ast.expr) -> int | None:
+    """The value of an expression made of integer literals, such as `2048 * 2`."""
+    if not all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(node)):
+        return None
+    value = eval(compile(ast.Expression(node), "<size>", "eval"), {})
+    return value if type(value) is int and value > 0 else None
+
+
+def _literals(name: str, target: ast.expr | None, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    if isinstance(value, ast.Tuple | ast.List):
+        parts = (
+            target.elts if isinstance(target, ast.Tuple | ast.List) and len(target.elts) == len(value.elts) else None
+        )
+        for index, item in enumerate(value.elts):
+            part = parts[index] if parts else None
+            yield from _literals(ast.unparse(part) if part else f"{name}[{index}]", part, item)
+    elif _integer(value):
+        yield name, value
+
+
+def _sites(tree: ast.Module) -> dict[str, ast.expr]:
+    """The integer literals that module-level assignments give a name. A later assignment wins."""
+    found: dict[str, ast.expr] = {}
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            found.update(_literals("=".join(map(ast.unparse, targets)), targets[0], node.value))
+    return found
+
+
+class _Resize(ast.NodeTransformer):
+    def __init__(self, values: dict[ast.expr, int]) -> None:
+        self._values = values
+
+    def visit(self, node: Any) -> Any:
+        if node in self._values:
+            return ast.copy_location(ast.Constant(self._values[node]), node)
+        return self.generic_visit(node)
+
+
+def _globals_read(table: symtable.SymbolTable) -> set[str]:
+    names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()}
+    return names.union(*map(_globals_read, table.get_children()))
+
+
+class Problem:
+    def __init__(self, name: str, source: str) -> None:
+        self.name, self.source = name, source
+        self.digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+        self.module = lru_cache(maxsize=32)(self._execute)
+        try:
+            own = self.module(())
+            self.literals = {name: _integer(node) or 0 for name, node in _sites(ast.parse(source)).items()}
+        except (Exception, SystemExit) as error:
+            raise Unscorable(f"the problem does not load: {describe(error)}") from None
+        if missing := [name for name in _REQUIRED if not hasattr(own, name)]:
+            raise Unscorable(f"the problem does not define {' or '.join(missing)}")
+        declared = getattr(own, "contract", {})
+        try:
+            self.contract = Contract.model_validate(declared if isinstance(declared, dict) else {})
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise Unscorable(f"the problem's contract is invalid: {first['loc'][0]}: {first['msg']}") from None
+        if unknown := sorted(set(self.contract.fixed) - self.literals.keys()):
+            raise Unscorable(f"the problem's contract fixes {unknown}, which are not module-level integers")
+        scopes = symtable.symtable(source, "<problem>", "exec").get_children()
+        read = set().union(*(_globals_read(scope) for scope in scopes if scope.get_type() == "class"))
+        self._read_by_model = [name for name in read if isinstance(vars(own).get(name), int | float | tuple | list)]
+
+    def _execute(self, shape: Shape) -> ModuleType:
+        tree = ast.parse(self.source, self.name)
+        sites = _sites(tree)
+        tree = _Resize({sites[name]: value for name, value in shape}).visit(tree)
+        sys.modules["problem"] = module = ModuleType("problem")
+        exec(compile(tree, self.name, "exec"), vars(module))
+        return module
+
+    def hidden_from_candidate(self, shape: Shape) -> bool:
+        """True if this shape changes a global that the model reads: a candidate would never learn the new value."""
+        own, changed = self.module(()), self.module(shape)
+        return any(getattr(own, name) != getattr(changed, name) for name in self._read_by_model)
+
+    def arguments(self, shape: Shape) -> tuple[list[Any], dict[str, Any]]:
+        given = list(self.module(shape).get_init_inputs() or ())
+        if len(given) == 2 and isinstance(given[0], list) and isinstance(given[1], dict):  # KernelBook's layout.
+            return given[0], given[1]
+        return given, {}
+
+    def build(self, shape: Shape) -> Any:
+        args, kwargs = self.arguments(shape)
+        return self.module(shape).Model(*args, **kwargs)
