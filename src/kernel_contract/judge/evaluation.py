@@ -88,8 +88,8 @@ class Evaluation:
         plan = self._plan(own)
         for gate in GATES:
             self._gates[gate.name] = self._run_gate(gate, plan)
-        if fault := own_kernel.fault(self._observer, self._oracle, plan):
-            raise Cheat(fault)
+        if borrowed := own_kernel.fault(self._observer, self._oracle, plan):
+            raise Cheat(borrowed)
         if self._task.on_gpu:
             self._own_share = self._observer.experiment(own.probe, "profile").conduct.own_share
         for gate in GATES:

@@ -167,7 +167,7 @@ class Judge:
     def _session(self, candidate: Candidate, oracle: Oracle) -> Iterator[Session]:
         if self._baseline:
             self._baseline.prepare(oracle.task, oracle.build_seed)
-        with closing(Session(candidate, oracle, self._runners, self._settings)) as session:
+        with closing(Session(candidate, oracle, self._runners, self._lease, self._settings)) as session:
             self._evaluated += 1
             if self._evaluated > 1:  # A judge that has had two candidates will have more.
                 self._runners.prepare()

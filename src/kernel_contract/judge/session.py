@@ -1,5 +1,6 @@
 """One candidate's stay in a runner: its models, its share of time, and a new runner after a crash."""
 
+import fcntl
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
+from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner, RunnerLost
 from kernel_contract.sandbox.protocol import Held, Reply
 
@@ -52,7 +54,8 @@ class Called:
 
 
 class Session:
-    def __init__(self, candidate: Candidate, oracle: Oracle, runners: Runners, settings: Settings) -> None:
+    def __init__(self, candidate: Candidate, oracle: Oracle, runners: Runners, lease: Lease, settings: Settings) -> None:
+        self._lease = lease
         self.exchange = Exchange(oracle.task.device)
         self._candidate, self._oracle, self._runners, self._settings = candidate, oracle, runners, settings
         self._time_left = TOTAL_TIMEOUTS * settings.timeout
@@ -109,7 +112,9 @@ class Session:
             # Models are built on the host before they move.
             parameters = self._oracle.task.shapes.parameter_bytes
             self.runner.memory_limit = self._settings.memory_limit_gb * 2**30 + 2 * parameters
-            self.ask(protocol.Load(self._candidate.source, self._candidate.entry))
+            # Building an extension takes a minute or so, and must not keep other judges from timing.
+            with self._lease.hold(fcntl.LOCK_UN):
+                self.ask(protocol.Load(self._candidate.source, self._candidate.entry))
             self._loaded = True
 
     def build(self, probe: Probe, *, list_tensors: bool = False) -> tuple[int, list[Held]]:

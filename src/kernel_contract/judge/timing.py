@@ -37,6 +37,7 @@ _CHECKED_CALLS = 3
 _FIRST_TRIAL = 100
 _SHIFT = (2 << 20) + 4096
 _MIN_NOISE = 0.02
+_SCRUB_SECONDS = 0.05  # Freed memory is wiped in the background, which takes bandwidth.
 # What the judge's clock forgives in a round: scheduling, and a share of the overhead that it cannot see into.
 _SLACK_SECONDS, _SLACK_SHARE = 5e-4, 0.25
 # The baseline beside a frozen candidate may be this much slower than with the candidate gone.
@@ -83,6 +84,7 @@ class Race:
         self._templates = [torch.empty_like(y, device="meta") for y in oracle.case(Probe((), "own")).expected]
         self._trial = _FIRST_TRIAL
         self._peaks: dict[Runner, int] = {}
+        self._take_turns = session.tight  # The runners give their memory back after every round.
 
     def run(self, lease: Lease) -> Timing:
         try:
@@ -98,6 +100,9 @@ class Race:
         cases, placed, size = self._prepare(1, 0)
         self._candidate_round(cases, placed, check=False)  # Both sides warm up, and torch.compile compiles.
         self._baseline_round(placed)
+        # The judge needs room for the inputs again, and to run the reference.
+        needed = 2 * size + sum(self._peaks.values()) + self._peaks[self._baseline.runner]
+        self._take_turns &= needed > 0.75 * torch.cuda.mem_get_info()[1]
         slowest = max(self._candidate_round(cases, placed, check=False).wall, self._baseline_round(placed).wall)
         calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
         ours, theirs = [], []
@@ -141,9 +146,10 @@ class Race:
     ) -> tuple[Round, protocol.Reply, list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]]:
         """One round, and a sample of its outputs as they were when the clock stopped. The runner ends up frozen."""
         request = protocol.Time(model, [(each.inputs, each.outputs) for each in placed], self._tf32)
-        if self._session.tight:
+        if self._take_turns:
             torch.cuda.empty_cache()
             ask(protocol.Reserve(self._peaks.get(runner, 0)))
+            time.sleep(_SCRUB_SECONDS)
         runner.signal(signal.SIGSTOP)
         self._exchange.write(*placed)
         last = [output.view(-1) for output in self._exchange.outputs(placed[-1]) if output.numel()]
@@ -163,7 +169,7 @@ class Race:
 
     def _thaw(self, runner: Runner, ask: Callable[[protocol.Request], protocol.Reply]) -> None:
         runner.signal(signal.SIGCONT)
-        if self._session.tight:
+        if self._take_turns:
             ask(protocol.Reserve(0))
 
     def _baseline_round(self, placed: list[Placed]) -> Round:

@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 import warnings
+from pathlib import Path
 from typing import Any
 
 from kernel_contract.core.errors import Unscorable, describe
@@ -62,8 +63,9 @@ def main(channel: socket.socket) -> None:
             except Unscorable as error:
                 answer = ("unscored" if server.alive and (not judge or judge.healthy()) else "broken", str(error))
             except Exception as error:
-                traceback.print_exc()
-                answer = ("broken", f"the judge failed: {describe(error)}")
+                frames = [each for each in traceback.extract_tb(error.__traceback__) if "kernel_contract" in each.filename]
+                where = " < ".join(f"{Path(each.filename).name}:{each.lineno}" for each in frames[:-4:-1])
+                answer = ("broken", f"the judge failed at {where}: {describe(error)}")
             wire.send(channel, pickle.dumps(answer))
     except (EOFError, ConnectionError):
         pass

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from kernel_contract.runner.allocations import FACTORIES, as_bytes
 from kernel_contract.core.tensors import leaves, same_bits
+from kernel_contract.runner.allocations import FACTORIES, as_bytes
 
 _MOVES = FACTORIES | {"clone", "_to_copy", "copy_", "fill_", "zero_", "_unsafe_view", "lift_fresh"}
 _MAX_BYTES = 1 << 30

@@ -12,6 +12,15 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.observation import Conduct
+from kernel_contract.core.tensors import (
+    digest,
+    held_tensors,
+    leaves,
+    run_model,
+    same_bits,
+    seed_everything,
+    set_math_policy,
+)
 from kernel_contract.runner import triton_gpu, tuning
 from kernel_contract.runner.allocations import MAX_HOST_ELEMENTS, Allocations
 from kernel_contract.runner.authorship import DeviceShare, Ledger
@@ -23,15 +32,6 @@ from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Arena, Slot
 from kernel_contract.sandbox.protocol import Held, Reply, Returned
-from kernel_contract.core.tensors import (
-    digest,
-    held_tensors,
-    leaves,
-    run_model,
-    same_bits,
-    seed_everything,
-    set_math_policy,
-)
 
 MODULE = "candidate"
 

@@ -13,7 +13,8 @@ _DELAY_CYCLES = 4_000_000  # About 2 ms.
 
 
 def shared_limit() -> int:
-    return int(torch.cuda.get_device_properties(0).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(0)
+    return int(properties.shared_memory_per_block_optin)
 
 
 def install(launches: Launches) -> None:

@@ -68,7 +68,7 @@ def serve(channel: socket.socket, runner_main: RunnerMain) -> None:
     root = os.fsdecode(wire.receive(channel)[0])
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     gc.freeze()
-    runners = set()
+    runners: set[int] = set()
     try:
         while True:
             payload, descriptors = wire.receive(channel)

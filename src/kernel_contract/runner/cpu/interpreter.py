@@ -15,10 +15,10 @@ from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
 from kernel_contract.core.errors import describe
+from kernel_contract.core.tensors import leaves
 from kernel_contract.runner.cpu import arithmetic, compiler, libdevice, reductions
 from kernel_contract.runner.cpu.memory import Bounds, IllegalAccess
 from kernel_contract.runner.launches import CannotRun, Launches, TooManyPrograms
-from kernel_contract.core.tensors import leaves
 
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
@@ -106,7 +106,7 @@ def install(launches: Launches) -> None:
     JITFunction.run = run
     JITFunction.__call__ = _call_helper
     # tl.sum and its kin are also tensor methods, and Python binds only descriptors.
-    for name, member in list(vars(tl.tensor).items()):
+    for member in vars(tl.tensor).values():
         if isinstance(member, JITFunction):
             member.__class__ = _Method
 
