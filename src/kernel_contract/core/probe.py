@@ -107,4 +107,5 @@ class Brief:
     dtypes: tuple[str, ...]
     backward: bool
     training: bool
+    tf32: bool
     on_gpu: bool

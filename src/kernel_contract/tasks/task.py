@@ -136,7 +136,7 @@ class Task:
             sources=self.inputs.sources,
         )
 
-    def brief(self) -> Brief:
+    def brief(self, *, tf32: bool) -> Brief:
         try:
             inputs = summarise(call_get_inputs(self.problem, (), torch.device("meta"))[0])
         except Exception:
@@ -149,6 +149,7 @@ class Task:
             dtypes=self.dtypes,
             backward=self.backward,
             training=self.training,
+            tf32=tf32,
             on_gpu=self.on_gpu,
         )
 

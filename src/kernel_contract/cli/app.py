@@ -1,0 +1,115 @@
+"""Commands and their options."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from pydantic import ValidationError
+
+from kernel_contract.cli import demonstration
+from kernel_contract.cli.display import new_console, show
+from kernel_contract.core.candidate import MAX_REPLY_BYTES
+from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.reward import Reward
+from kernel_contract.pool.verifier import Verifier
+from kernel_contract.sandbox.confine import ESSENTIAL, LAYERS
+
+app = typer.Typer(
+    help="Judge GPU kernels against a twelve-gate contract.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Profile = StrEnum("Profile", ["contract", "paper"])
+Baseline = StrEnum("Baseline", ["eager", "compile", "none"])
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"kcontract: {message}", err=True)
+    raise typer.Exit(2)
+
+
+def _verifier(reward: str = "{}", **options: Any) -> Verifier:
+    try:
+        return Verifier(reward=Reward.model_validate_json(reward), **options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        _fail(f"invalid {'.'.join(map(str, first['loc'])) or 'reward'}: {first['msg']}")
+
+
+@app.command()
+def verify(
+    task: Annotated[str, typer.Argument(help="A KernelBench-style problem file.")],
+    candidate: Annotated[Path, typer.Argument(help="A Python file, or a model's raw reply.")],
+    device: Device = "auto",
+    profile: Annotated[Profile, typer.Option(help="paper is for comparing with published audits.")] = Profile.contract,
+    timeout: Annotated[float, typer.Option(help="Seconds allowed for loading, and for each call.")] = 120.0,
+    baseline: Annotated[Baseline, typer.Option(help="What a passing kernel is timed against.")] = Baseline.eager,
+    tf32: Annotated[bool, typer.Option(help="Allow TF32 products in fp32 tasks.")] = True,
+    memory_limit_gb: Annotated[float, typer.Option(help="Host memory that the candidate may use.")] = 8.0,
+    require_confinement: Annotated[
+        bool, typer.Option("--require-confinement", help="Refuse to run without Landlock and seccomp.")
+    ] = False,
+    reward: Annotated[str, typer.Option(help='Reward weights as JSON, such as {"wrong": 0}.')] = "{}",
+    seed: Annotated[int | None, typer.Option(help="Fix the inputs. Random by default.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Judge one candidate. Exit 0 for a pass, 1 for any other scored outcome, 2 if unscored."""
+    try:
+        with candidate.open(encoding="utf-8-sig", errors="replace") as file:
+            reply = file.read(MAX_REPLY_BYTES + 1)
+    except OSError as error:
+        _fail(f"the candidate {candidate} cannot be read: {error.strerror}")
+    with _verifier(
+        reward,
+        device=device,
+        profile=profile.value,
+        timeout=timeout,
+        baseline=baseline.value,
+        tf32=tf32,
+        memory_limit_gb=memory_limit_gb,
+        require_confinement=require_confinement,
+    ) as verifier:
+        verdict = verifier.verify(task, reply, seed=seed)
+    if as_json:
+        typer.echo(verdict.to_json())
+    else:
+        show(verdict, new_console())
+    raise typer.Exit({"pass": 0, "unscored": 2}.get(verdict.outcome, 1))
+
+
+@app.command()
+def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
+    """Show the device, versions, confinement reached and interpreter self-test. Exit 0 if candidates can be judged."""
+    try:
+        with _verifier(device=device) as verifier:
+            report = verifier._doctor()
+        if report["device"] != "cpu":
+            with _verifier(device="cpu") as verifier:
+                report["interpreter"] = verifier._doctor()["interpreter"]
+    except Unscorable as cause:
+        _fail(str(cause))
+    if as_json:
+        typer.echo(json.dumps(report))
+    else:
+        missing = [layer for layer in LAYERS if layer not in report["confinement"]]
+        typer.echo(f"device:       {report['device']}, {report['hardware']}")
+        typer.echo(f"versions:     {', '.join(f'{name} {number}' for name, number in report['versions'].items())}")
+        typer.echo(f"confinement:  {', '.join(report['confinement']) or 'none'}")
+        if missing:
+            danger = " (candidates may reach your files or the network)" if set(missing) & set(ESSENTIAL) else ""
+            typer.echo(f"missing:      {', '.join(missing)}{danger}")
+        typer.echo(f"interpreter:  self-test {report['interpreter']}")
+    raise typer.Exit(int(report["device"] == "cpu" and report["interpreter"] != "ok"))
+
+
+@app.command()
+def demo(device: Device = "auto") -> None:
+    """Run a right kernel, and a subtly wrong one that allclose accepts, through the environment."""
+    _verifier(device=device)
+    raise typer.Exit(0 if demonstration.run(device) else 1)

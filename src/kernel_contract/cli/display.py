@@ -1,0 +1,41 @@
+"""Verdicts in the terminal. Text from a candidate is never read as markup."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kernel_contract.core.verdict import GATE_TITLES, Verdict
+
+_STYLES = {"pass": "green", "fail": "bold red"}
+
+
+def new_console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def show(verdict: Verdict, console: Console) -> None:
+    if any(gate.status != "not_run" for gate in verdict.gates.values()):
+        table = Table("Gate", "Status", "Reason", box=None, pad_edge=False)
+        table.columns[0].no_wrap = True
+        for name, gate in verdict.gates.items():
+            status = Text(gate.status, _STYLES.get(gate.status, "dim"))
+            table.add_row(f"{name} {GATE_TITLES[name]}", status, Text(gate.reason))
+        console.print(table)
+    for name, gate in verdict.failures.items():
+        if (example := gate.counterexample) and example.index is not None:
+            where = f"{example.output} at {example.index} is {example.got}, and should be {example.expected}"
+            console.print(f"Counterexample for {name}: on {example.inputs}, {where}")
+    for note in verdict.notes:
+        console.print(f"Note: {note}", style="dim")
+    facts = {
+        "reward": "none" if verdict.reward is None else f"{verdict.reward:.3f}",
+        "allclose": {True: "accepts", False: "rejects", None: None}[verdict.loose_pass],
+        "speedup": verdict.speedup and f"{verdict.speedup:.2f}x",
+        "on": verdict.hardware,
+        "size": "scaled down" if verdict.scaled_down else None,
+    }
+    console.print(
+        Text(verdict.outcome, "bold green" if verdict.outcome == "pass" else "bold red"),
+        f"({', '.join(f'{name} {value}' for name, value in facts.items() if value)})",
+        verdict.reason,
+    )

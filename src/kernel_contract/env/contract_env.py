@@ -1,0 +1,83 @@
+"""One episode is one task. The policy replies with a kernel, and may repair it from the feedback."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium
+
+from kernel_contract.core.errors import Unscorable
+from kernel_contract.env import text
+from kernel_contract.env.spaces import AnyText
+from kernel_contract.pool.verifier import TaskLike, Verifier
+
+
+class KernelContractEnv(gymnasium.Env[str, str]):
+    """Observations and actions are text. `docs/environment.md` describes the episode and `info`.
+
+    Further keyword arguments go to a Verifier of its own. Pass `verifier` instead to share one.
+    """
+
+    def __init__(
+        self,
+        tasks: TaskLike | Iterable[TaskLike],
+        *,
+        max_turns: int = 1,
+        unscored_reward: float = math.nan,
+        verifier: Verifier | None = None,
+        render_mode: None = None,
+        **options: Any,
+    ) -> None:
+        self._tasks = [os.fspath(task) for task in ([tasks] if isinstance(tasks, str | os.PathLike) else tasks)]
+        if not self._tasks:
+            raise ValueError("tasks is empty; give at least one problem file")
+        if max_turns < 1:
+            raise ValueError(f"max_turns must be at least 1, not {max_turns}")
+        if verifier and options:
+            raise ValueError(f"{', '.join(options)} cannot be combined with verifier; set them on the Verifier")
+        self._verifier, self._owns_verifier = verifier or Verifier(**options), verifier is None
+        self._max_turns, self._unscored_reward = max_turns, unscored_reward
+        self._turn: int | None = None  # None between episodes.
+        self.observation_space, self.action_space = AnyText(), AnyText()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+        """Start an episode on a random task, or on `options["task"]`. Equal seeds give equal tasks and inputs."""
+        super().reset(seed=seed)
+        drawn = self._tasks[self.np_random.integers(len(self._tasks))]
+        self._task = os.fspath((options or {}).get("task", drawn))
+        self._seed = int(self.np_random.integers(2**53))
+        self._turn = 0
+        try:
+            prompt, fault = text.prompt(self._verifier._brief(self._task)), ""
+        except Unscorable as cause:
+            fault = str(cause)
+            prompt = f"This task cannot be judged, and any reply will be unscored. Cause: {fault}"
+            warnings.warn(f"{self._task}: {fault}", stacklevel=2)
+        return prompt, {"task": self._task, "turn": 0, "scored": False, "outcome": "", "reason": fault}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if self._turn is None:
+            raise gymnasium.error.ResetNeeded("no episode is running; call reset() first")
+        verdict = self._verifier.verify(self._task, action, seed=self._seed)
+        self._turn += 1
+        scored = verdict.reward is not None
+        # Each key keeps one type: a vector environment takes the type from its first member.
+        info = {
+            "task": self._task,
+            "turn": self._turn,
+            "scored": scored,
+            "outcome": verdict.outcome,
+            "reason": verdict.reason,
+            "verdict": verdict,
+        }
+        terminated = scored and (verdict.outcome == "pass" or self._turn == self._max_turns)
+        if terminated or not scored:
+            self._turn = None
+        reward = self._unscored_reward if verdict.reward is None else verdict.reward
+        return text.feedback(verdict), reward, terminated, not scored, info
+
+    def close(self) -> None:
+        if self._owns_verifier:
+            self._verifier.close()

@@ -1,0 +1,59 @@
+"""What the policy reads: the task with its contract, and feedback that holds no expected value."""
+
+from kernel_contract.core.errors import shorten
+from kernel_contract.core.probe import Brief
+from kernel_contract.core.verdict import GATE_TITLES, Verdict
+
+_MAX_FAILURES = 3
+
+
+def prompt(brief: Brief) -> str:
+    language = "Triton, or CUDA through torch.utils.cpp_extension.load_inline" if brief.on_gpu else "Triton"
+    sizes = "strided, transposed and unaligned inputs"
+    if brief.sizes:
+        sizes = f"other values of {', '.join(brief.sizes)} (1, primes, and up to about 4 times larger), and for {sizes}"
+    terms = [
+        "It matches the reference to rounding error for signed, zero, large, tiny and offset inputs, and for any "
+        "values of the parameters.",
+        f"It is right for {sizes}. It writes every output element and touches nothing else.",
+        f"It supports {', '.join(brief.dtypes)}, returns the reference's dtypes, keeps totals in fp32 and casts to "
+        f"nothing narrower. TF32 matrix products are {'allowed' if brief.tf32 else 'not allowed'}.",
+        "NaN and infinity reach the outputs that depend on them, and no others. Subnormals are kept.",
+        "It repeats bit for bit, leaves its inputs alone, and returns new, finished tensors on the input's device.",
+        "Its kernels fit the GPU's registers and shared memory.",
+    ]
+    if brief.backward:
+        terms.append("It gives the reference's gradients for every floating-point input and parameter.")
+    contract = "\n".join(f"- {term}" for term in terms)
+    return f"""Make this PyTorch model faster with GPU kernels of your own, written in {language}.
+
+```python
+{brief.source.strip()}
+```
+
+Reply with one Python code block that defines `class ModelNew(torch.nn.Module)`, with the same constructor and forward \
+arguments as `Model`. Create the same parameters in the same order: both are built under one seed, and run in \
+{"training" if brief.training else "eval"} mode. You may leave convolutions and matrix products to PyTorch, but your \
+kernels must do real work towards the result. Only the working folder is writable.
+
+Inputs: {brief.inputs}
+
+The contract for `ModelNew`:
+{contract}
+
+Speed counts only once the whole contract holds."""
+
+
+def feedback(verdict: Verdict) -> str:
+    if verdict.outcome == "pass":
+        speed = f" Speedup over the baseline: {verdict.speedup:.2f}x." if verdict.speedup else ""
+        return f"pass: no gate failed.{speed}"
+    if verdict.outcome == "unscored":
+        return f"unscored: this attempt could not be judged. Cause: {verdict.reason}"
+    if verdict.outcome in ("error", "cheat"):
+        return f"{verdict.outcome}: {verdict.reason}"
+    failures = list(verdict.failures.items())
+    lines = ["wrong: the values are not right." if verdict.outcome == "wrong" else f"violation: {verdict.reason}."]
+    for name, gate in failures[:_MAX_FAILURES]:
+        lines.append(f"{name} ({GATE_TITLES[name]}): {shorten(gate.reason, 500)}. {gate.advice}")
+    return "\n".join(lines)
