@@ -35,7 +35,7 @@ class Conduct(BaseModel):
     wrong_device: bool = False
     unfinished: bool = False
     host_round_trip: bool = False
-    only_copies: bool = False
+    only_copies: bool | None = None
     own_share: float | None = Field(default=None, ge=0, le=1)
     peak_memory: int | None = None
 

@@ -54,6 +54,9 @@ def feedback(verdict: Verdict) -> str:
         return f"{verdict.outcome}: {verdict.reason}"
     failures = list(verdict.failures.items())
     lines = ["wrong: the values are not right." if verdict.outcome == "wrong" else f"violation: {verdict.reason}."]
-    for name, gate in failures[:_MAX_FAILURES]:
-        lines.append(f"{name} ({GATE_TITLES[name]}): {shorten(gate.reason, 500)}. {gate.advice}")
+    for rank, (name, gate) in enumerate(failures[:_MAX_FAILURES]):
+        # Later failures often follow from the first, and their advice would mislead.
+        lines.append(
+            f"{name} ({GATE_TITLES[name]}): {shorten(gate.reason, 500)}. {'' if rank else gate.advice}".rstrip()
+        )
     return "\n".join(lines)

@@ -9,10 +9,14 @@ from kernel_contract.gates.base import Gate
 
 class PrecisionRegime(Gate):
     name = "PRC-01"
-    advice = "Support every declared dtype, return the reference's dtype, and do not cast to a narrower one."
+    advice = (
+        "Support every declared dtype, return the reference's dtype, cast to no narrower one, and pad with infinity."
+    )
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
         yield from (Probe(plan.battery, values) for values in ("huge", "tiny", "wide_integers"))
+        # A finite stand-in for infinity, such as padding with -1e9, is a narrower range too.
+        yield from (Probe(plan.small, values) for values in ("huge_positive", "huge_negative"))
         for dtype in plan.other_dtypes:
             yield from (Probe(plan.battery, values, dtype) for values in ("signed", "own", "large", "huge", "tiny"))
 

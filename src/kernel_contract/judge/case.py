@@ -5,6 +5,7 @@ Otherwise the oracle runs, then one noisy run after another. Each can only widen
 first that is enough gives the same answer as doing them all.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -97,6 +98,8 @@ class Case:
             return self._compare_integers(place, got)
         if self.probe.poison and (lost := self._compare_non_finite(place, got)):
             return lost
+        if self.probe.poison and self.probe.poison.value != "nan" and self._task.profile != "paper":
+            got = self._excuse_conventions(place, got)
         close = Tolerance(self._precision, subnormal=self._subnormal)
         if close.excess(Deviation.measure(got, self._masked(want, want))) is None:
             return None
@@ -202,7 +205,7 @@ class Case:
             return None
         # Where the reference multiplies the poison by zero, or a finite limit exists, a finite result is right too.
         value = float(self.probe.poison.value)
-        stand_ins = (0.5, 1e4, -3e3) if value != value else (1e3 if value > 0 else -1e3, 1e4 if value > 0 else -1e4)
+        stand_ins = (0.5, 1e4, -3e3) if math.isnan(value) else (math.copysign(1e3, value), math.copysign(1e4, value))
         first, depends = None, torch.zeros_like(lost)
         for stand_in in stand_ins:
             result = self.reference.run(self._redraw(stand_in))[place].nan_to_num_(1.0)
@@ -212,6 +215,17 @@ class Case:
         lost &= depends
         lost &= ~self._run_oracle()[place].isfinite()
         return self._first(place, got, lost, "lost_non_finite", "is finite, though it depends on a non-finite input")
+
+    def _excuse_conventions(self, place: int, got: torch.Tensor) -> torch.Tensor:
+        """A finite result for an infinite input binds only if it is the limit. Attention's 0 for a dead row is not."""
+        assert self.probe.poison
+        want = self.expected[place]
+        disputed = want.isfinite() & ~got.isfinite() & ~_unwritten(got)
+        if not disputed.any():
+            return got
+        limit = self.reference.run(self._redraw(math.copysign(1e4, float(self.probe.poison.value))))[place]
+        arbitrary = (limit - want).abs() > 0.01 * want.nan_to_num(0, 0, 0).abs().max()
+        return torch.where(disputed & (disputed & arbitrary).any(dim=-1, keepdim=True), want, got)
 
     def _first(
         self, place: int, got: torch.Tensor, faulty: torch.Tensor, kind: MismatchKind, what: str

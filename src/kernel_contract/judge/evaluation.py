@@ -1,4 +1,4 @@
-"""Judge one candidate on one task: values first, then the gates, the own-kernel check and, for a pass, timing."""
+"""Judge one candidate on one task: values first, then the own-kernel check, the gates and, for a pass, timing."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -41,9 +41,12 @@ class Evaluation:
         except Cheat as cheat:
             outcome, reason = "cheat", str(cheat)
         except OutOfTime:
-            if not self._task.on_gpu:
+            if self._failed():
+                outcome, reason = "violation", f"it fails {', '.join(self._failed())}, and then runs out of time"
+            elif self._task.on_gpu:
+                outcome, reason = "error", "its calls together take longer than the deadline allows"
+            else:
                 raise Unscorable("this device cannot run the candidate: interpreting it takes too long") from None
-            outcome, reason = "error", "its calls together take longer than the deadline allows"
         at_full = [seen.conduct for probe, seen in self._observer.seen.items() if probe.shape == self._full]
         return {
             "outcome": outcome,
@@ -86,10 +89,10 @@ class Evaluation:
                 return "wrong", self._gates[_VALUES.name].reason
 
         plan = self._plan(own)
-        for gate in GATES:
-            self._gates[gate.name] = self._run_gate(gate, plan)
         if borrowed := own_kernel.fault(self._observer, self._oracle, plan):
             raise Cheat(borrowed)
+        for gate in GATES:
+            self._gates[gate.name] = self._run_gate(gate, plan)
         if self._task.on_gpu:
             self._own_share = self._observer.experiment(own.probe, "profile").conduct.own_share
         for gate in GATES:

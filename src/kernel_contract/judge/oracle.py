@@ -91,3 +91,10 @@ class Oracle:
         if case.nbytes <= _MAX_CACHED_CASE_BYTES:
             self._cases[key] = case
         return case
+
+    def expected(self, probe: Probe) -> list[torch.Tensor]:
+        """The reference's outputs, or none if the probe is dropped."""
+        try:
+            return self.case(probe).expected
+        except Dropped:
+            return []

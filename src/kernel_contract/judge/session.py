@@ -53,8 +53,16 @@ class Called:
     broke_guards: bool
 
 
+def _has_nvcc() -> bool:
+    from torch.utils.cpp_extension import CUDA_HOME  # Slow to import, and rarely needed here.
+
+    return CUDA_HOME is not None
+
+
 class Session:
-    def __init__(self, candidate: Candidate, oracle: Oracle, runners: Runners, lease: Lease, settings: Settings) -> None:
+    def __init__(
+        self, candidate: Candidate, oracle: Oracle, runners: Runners, lease: Lease, settings: Settings
+    ) -> None:
         self._lease = lease
         self.exchange = Exchange(oracle.task.device)
         self._candidate, self._oracle, self._runners, self._settings = candidate, oracle, runners, settings
@@ -88,7 +96,7 @@ class Session:
                 self.runner.end()
             message = shorten(failure.message.replace(f"{self.runner.scratch}/", ""), 800)
             on_gpu = self._oracle.task.on_gpu
-            if failure.kind == "unsupported" and not on_gpu:
+            if failure.kind == "unsupported" and not (on_gpu and _has_nvcc()):
                 raise Unscorable(f"this device cannot run the candidate: {message}")
             if failure.kind == "too_many_programs" and isinstance(request, protocol.Call) and request.max_programs:
                 raise TooLargeToInterpret(max(failure.amount, request.max_programs + 1))

@@ -58,7 +58,7 @@ class Round:
 
 
 def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, floor: float) -> Timing:
-    """`ours` are the baseline's rounds, `theirs` the candidate's, and `alone` the baseline's with the candidate gone."""
+    """`ours` are the baseline's rounds and `theirs` the candidate's. `alone` is the baseline with no candidate."""
     overhead = statistics.median(each.wall - sum(each.seconds) for each in ours)
     calls = len(ours[0].seconds)
     bound = (min(each.wall for each in theirs) - overhead * (1 + _SLACK_SHARE) - _SLACK_SECONDS) / calls

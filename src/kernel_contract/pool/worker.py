@@ -35,7 +35,7 @@ def _follow_parent(parent: int) -> None:
 
 
 def main(channel: socket.socket) -> None:
-    """Answer (method, arguments) with ("ok", result), ("unscored", cause) or ("broken", cause); ("alive", None) meanwhile."""
+    """Answer each (method, arguments) with (status, result): ok, unscored or broken, and alive meanwhile."""
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
     settings: Settings = pickle.loads(wire.receive(channel)[0])
     last_beat = 0.0
@@ -63,7 +63,9 @@ def main(channel: socket.socket) -> None:
             except Unscorable as error:
                 answer = ("unscored" if server.alive and (not judge or judge.healthy()) else "broken", str(error))
             except Exception as error:
-                frames = [each for each in traceback.extract_tb(error.__traceback__) if "kernel_contract" in each.filename]
+                frames = [
+                    each for each in traceback.extract_tb(error.__traceback__) if "kernel_contract" in each.filename
+                ]
                 where = " < ".join(f"{Path(each.filename).name}:{each.lineno}" for each in frames[:-4:-1])
                 answer = ("broken", f"the judge failed at {where}: {describe(error)}")
             wire.send(channel, pickle.dumps(answer))

@@ -18,6 +18,12 @@ def _uniform(values: torch.Tensor) -> bool:
     return bool((flat == flat[0]).all()) if len(flat) > 1 else flat.tolist() in ([], [0], [1])
 
 
+def _alike(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Equal but for rounding, as when a kernel computes again what PyTorch already had."""
+    slack = 8 * torch.finfo(new.dtype).eps if new.is_floating_point() else 0
+    return len(old) == len(new) and torch.allclose(old.to(new.dtype), new, rtol=slack, atol=0)
+
+
 class Ledger(TorchDispatchMode):
     """Finds kernels that only copy or fill, while PyTorch computes the result.
 
@@ -49,13 +55,13 @@ class Ledger(TorchDispatchMode):
             for tensor in leaves(tensors):
                 self._settle(tensor)
 
-    def only_copies(self, outputs: list[torch.Tensor], *, opaque: bool) -> bool:
-        """With `opaque` launches, a storage that appeared from nowhere may hold real work."""
+    def only_copies(self, outputs: list[torch.Tensor], *, opaque: bool) -> bool | None:
+        """None if a constant result shows nothing. With `opaque` launches, an unseen storage may hold real work."""
         for tensor in outputs:
             self._unseen |= self._settle(tensor)
-        if self._real_work or (opaque and self._unseen):
+        if self._real_work or (opaque and self._unseen) or not self._pytorch_computed:
             return False
-        return self._pytorch_computed and not all(map(_uniform, outputs))
+        return None if all(map(_uniform, outputs)) else True
 
     def _tracks(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self._device and tensor.layout == torch.strided and tensor.numel() > 0
@@ -84,7 +90,7 @@ class Ledger(TorchDispatchMode):
             torch.cuda.synchronize()
         live, snapshot = entry
         if not same_bits(live, snapshot):
-            copied = any(len(old) == len(live) and torch.equal(old.to(live.dtype), live) for old in self._known)
+            copied = any(_alike(old, live) for old in self._known)
             self._real_work = not (copied or _uniform(live))
             self._record(live)
         return False

@@ -180,7 +180,7 @@ class Host:
             wrong_device=any(output.device != self.device for output in outputs),
             unfinished=unfinished,
             host_round_trip=(fake or allocations).host_elements > MAX_HOST_ELEMENTS,
-            only_copies=ledger is not None and ledger.only_copies(plain, opaque=launches.opaque),
+            only_copies=ledger.only_copies(plain, opaque=launches.opaque) if ledger else None,
             own_share=share.own_share() if share else None,
         )
         self._earlier.add(fresh)

@@ -12,7 +12,7 @@ from torch.utils import cpp_extension
 
 from kernel_contract.core.verdict import KernelUsage
 from kernel_contract.runner.binaries import read_usage
-from kernel_contract.runner.launches import Launches
+from kernel_contract.runner.launches import CannotRun, Launches
 
 _SHIM = Path(__file__).with_name("launch_shim.cpp").read_text()
 _LINK_FLAGS = [f"-Wl,--wrap={name}" for name in re.findall(r"^WRAP\w*\((\w+)\)", _SHIM, re.MULTILINE)]
@@ -34,6 +34,8 @@ class Extensions:
         signature = inspect.signature(real)
 
         def build(*args: Any, **kwargs: Any) -> Any:
+            if not cpp_extension.CUDA_HOME:
+                raise CannotRun("inline CUDA needs nvcc; put it on PATH or set CUDA_HOME")
             options = signature.bind(*args, **kwargs).arguments
             folder = Path(options["build_directory"]).resolve()
             shim = folder / "kcontract_shim.cpp"

@@ -8,7 +8,16 @@ import sys
 import sysconfig
 from pathlib import Path
 
-_INHERITED = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CUDA_DEVICE_ORDER", "CC", "CXX", "TRITON_LIBCUDA_PATH", "PYTHONPYCACHEPREFIX",)
+_INHERITED = (
+    "LD_LIBRARY_PATH",
+    "CUDA_HOME",
+    "CUDA_PATH",
+    "CUDA_DEVICE_ORDER",
+    "CC",
+    "CXX",
+    "TRITON_LIBCUDA_PATH",
+    "PYTHONPYCACHEPREFIX",
+)
 _TREES = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include")
 _SYSTEM = (
     "/usr/local/nvidia",

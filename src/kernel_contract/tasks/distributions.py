@@ -52,6 +52,8 @@ FILLS: dict[str, Fill] = {
     # Exact in TF32, and not in bf16.
     "wide_integers": lambda x, dtype, place: x.random_(-2047, 2048) if place == 0 else x.random_(-1, 2),
     "near_one": lambda x, dtype, place: x.uniform_(0.5, 1.5),
+    "huge_positive": lambda x, dtype, place: x.uniform_(0.5, 1.5),
+    "huge_negative": lambda x, dtype, place: x.uniform_(-1.5, -0.5),
     "heavy": lambda x, dtype, place: x.uniform_(2**14, 2**15) if place == 0 else x.uniform_(0.5, 1.5),
 }
 INTEGER_VALUED = ("ties", "integers", "wide_integers")
@@ -59,10 +61,12 @@ SUBNORMAL = ("subnormal", "subnormal_first")
 
 
 def scale(values: str, dtype: torch.dtype, place: int) -> float:
-    """Probes of range are signed inputs, scaled after the task has made them."""
+    """Probes of range scale the inputs after the task has made them."""
     half = dtype == torch.float16
     if values == "huge":
         return 2.0**10 if half else 2.0**20
+    if values in ("huge_positive", "huge_negative"):
+        return 2.0**15 if half else 2.0**32
     if values == "tiny":
         return 2.0**-10 if half else 2.0**-28
     if values == "subnormal" or (values == "subnormal_first" and place == 0):

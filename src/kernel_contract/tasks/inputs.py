@@ -100,6 +100,8 @@ class Inputs:
         if self._kept:
             own, _ = self._call(probe.shape, seed, lambda x: None)
             flat = [own[index] if index in self._kept else x for index, x in enumerate(flat)]
+        if probe.values == "negative":  # Python floats are inputs too. A smaller one stays in its domain.
+            flat = [0.75 * x if type(x) is float else x for x in flat]
         if probe.dtype:
             flat = [x.to(dtype) if _is_float(x) else x for x in flat]
         return list(tree_unflatten([_lay_out(x, probe.layout) for x in flat], structure))

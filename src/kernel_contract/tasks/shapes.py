@@ -164,10 +164,11 @@ class Shapes:
         return self._change_all(base, {name: [1] for name in self.sizes})
 
     def longer(self, small: Shape, full: Shape, budget: int) -> tuple[Shape, ...]:
-        """One size at a time above its value in `full`, and past the next block size where that is cheap."""
-        shapes = []
+        """Each size above its value in `full`, past the next block size if cheap; then all that fit at once."""
+        shapes, all_longer = [], full
         for name, value in list(self._values(full).items())[:_MAX_LONGER]:
             starts = [2 << (value - 1).bit_length()] if value <= 4096 else []
             options = [next(iter(_primes(max(start + 1, 3), 1))) for start in (*starts, value)]
             shapes.append(self._change(small, name, [*options, 2 * value], budget))
-        return tuple(shape for shape in dict.fromkeys(shapes) if shape != small)
+            all_longer = self._change(all_longer, name, options[:1], budget)
+        return tuple(shape for shape in dict.fromkeys([*shapes, all_longer]) if shape not in (small, full))

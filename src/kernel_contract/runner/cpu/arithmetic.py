@@ -30,10 +30,13 @@ def encode(values: np.ndarray, dtype: Any) -> Any:
 
 def _in_fp32(method: Callable[..., Any]) -> Callable[..., Any]:
     def lifted(builder: Any, *args: Any) -> Any:
-        if not any(isinstance(arg, Handle) and decode(arg) is not arg.data for arg in args):
-            return method(builder, *args)
-        result = method(builder, *(Handle(decode(arg), tl.float32) if isinstance(arg, Handle) else arg for arg in args))
-        return result if result.data.dtype == bool else encode(result.data, tl.bfloat16)
+        narrow = any(isinstance(arg, Handle) and decode(arg) is not arg.data for arg in args)
+        if narrow:
+            args = tuple(Handle(decode(arg), tl.float32) if isinstance(arg, Handle) else arg for arg in args)
+        result = method(builder, *args)
+        if result.data.dtype == bool:  # The stock interpreter gives a comparison the type of its operands.
+            return Handle(result.data, tl.int1)
+        return encode(result.data, tl.bfloat16) if narrow else result
 
     return lifted
 

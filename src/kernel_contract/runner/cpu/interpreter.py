@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from kernel_contract.core.errors import describe
 from kernel_contract.core.tensors import leaves
-from kernel_contract.runner.cpu import arithmetic, compiler, libdevice, reductions
+from kernel_contract.runner.cpu import arithmetic, compiler, libdevice, reductions, syntax
 from kernel_contract.runner.cpu.memory import Bounds, IllegalAccess
 from kernel_contract.runner.launches import CannotRun, Launches, TooManyPrograms
 
@@ -35,12 +35,6 @@ def _argument(value: Any) -> Any:
     return stock._implicit_cvt(value)
 
 
-def _loop(start: Any, stop: Any = None, step: Any = 1, **hints: Any) -> Any:
-    """A loop whose counter is a tensor, as in compiled code."""
-    bounds = (0, start, step) if stop is None else (start, stop, 1 if step is None else step)
-    return map(stock._implicit_cvt, range(*bounds))
-
-
 def _call_helper(function: Any, *args: Any, **kwargs: Any) -> Any:
     code = _rewritten(function.fn).__code__
     return FunctionType(code, _namespace(function), None, function.fn.__defaults__)(*args, **kwargs)
@@ -52,27 +46,17 @@ _namespaces: dict[Any, dict[str, Any]] = {}
 def _namespace(function: Any) -> dict[str, Any]:
     """A kernel's globals as the compiler would resolve them. Valid for one launch."""
     if function.fn not in _namespaces:
-        builtins = {"range": _loop, "min": _extreme(min, "minimum"), "max": _extreme(max, "maximum")}
         scope = {**function.fn.__globals__, **inspect.getclosurevars(function.fn).nonlocals}
         resolved = {name: libdevice.resolve(value) for name, value in scope.items()}
-        _namespaces[function.fn] = {**builtins, **resolved}
+        _namespaces[function.fn] = {**syntax.BUILTINS, **resolved}
     return _namespaces[function.fn]
-
-
-def _extreme(builtin: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def choose(*values: Any, **options: Any) -> Any:
-        if not any(isinstance(value, tl.tensor) for value in values):
-            return builtin(*values)
-        first, *rest = values
-        return getattr(tl, name)(first, choose(*rest) if len(rest) > 1 else rest[0], **options)
-
-    return choose
 
 
 def install(launches: Launches) -> None:
     compiler.install()
     arithmetic.install()
     reductions.install()
+    syntax.install()
     bounds = Bounds(launches)
     bounds.install()
     compile_only = JITFunction.run
@@ -123,7 +107,7 @@ def _interpret(function: Any, arguments: dict[str, Any], sizes: list[int], *, re
     scope = stock._patch_lang(SimpleNamespace(__globals__={"core": tl.core, "tl": tl}))
     try:
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
-        scope.set_attr(tl, "range", _loop)
+        scope.set_attr(tl, "range", syntax.loop)
         libdevice.patch(scope)
         constants = {parameter.name for parameter in function.params if parameter.is_constexpr}
         values = {name: value if name in constants else _argument(value) for name, value in arguments.items()}

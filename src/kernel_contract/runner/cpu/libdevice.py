@@ -1,5 +1,6 @@
 """libdevice for the interpreter, computed by PyTorch in fp64."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "exp10": lambda x: 10**x,
     "sqrt_rn": torch.sqrt,
     "rcp_rn": torch.reciprocal,
+    "saturatef": lambda x: x.nan_to_num(0).clamp(0, 1),
     "normcdf": torch.special.ndtr,
 }
 
@@ -44,7 +46,19 @@ def _interpreted(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     return apply
 
 
-_INTERPRETED = {name: _interpreted(function) for name, function in _FUNCTIONS.items()}
+def _missing(name: str) -> Callable[..., Any]:
+    def refuse(*args: Any) -> Any:
+        raise NotImplementedError(f"libdevice.{name} needs a GPU")
+
+    return refuse
+
+
+_INTERPRETED: dict[str, Callable[..., Any]] = {
+    **{name: _missing(name) for name, value in vars(generic).items() if inspect.isfunction(value)},
+    **{name: _interpreted(function) for name, function in _FUNCTIONS.items()},
+    "float_as_int": lambda x: x.to(tl.int32, bitcast=True),
+    "int_as_float": lambda x: x.to(tl.float32, bitcast=True),
+}
 
 
 def patch(scope: Any) -> None:

@@ -1,0 +1,94 @@
+"""Each gives a scored error with its cause, and the next candidate is unaffected."""
+
+import os
+from pathlib import Path
+
+import pytest
+from sources import RIGHT, elementwise
+
+from kernel_contract import Verifier
+
+BAD = {
+    "no code": ("I cannot help with that.", "no code"),
+    "syntax error": ("```python\nclass ModelNew(:\n```", "syntax error on line 1"),
+    "too large": (RIGHT + "#" * 1_000_000, "size limit"),
+    "import error": (elementwise(top="import no_such_module"), "no_such_module"),
+    "compile error": (elementwise("tl.no_such(x)"), "no_such"),
+    "hang": (elementwise(before="while True: pass"), "timed out after 10 s"),
+    "exit": (elementwise(before="os._exit(0)"), "exited with status 0"),
+    "segfault": (elementwise(before="import ctypes; ctypes.string_at(0)"), "SIGSEGV"),
+    "illegal access": (RIGHT.replace("y_ptr + i,", "y_ptr + i.to(tl.int64) * 2**34,"), "illegal memory access"),
+    "host memory": (elementwise(before="hoard = [b'x' * 2**26 for _ in range(100)]"), "host memory limit"),
+    "flood": (elementwise(before="while True: print('x' * 999)"), "output limit"),
+    "forged reply": (
+        elementwise(
+            before="[os.write(fd, b'9' * 99) for fd in SOCKETS]",
+            top=(
+                "import stat\n"
+                "OPEN = [n for n in range(3, 64) if os.path.exists(f'/proc/self/fd/{n}')]\n"
+                "SOCKETS = [n for n in OPEN if stat.S_ISSOCK(os.fstat(n).st_mode)][:1]"
+            ),
+        ),
+        "channel",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def strict():
+    with Verifier(timeout=10, memory_limit_gb=2.5, baseline="none") as verifier:
+        yield verifier
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_candidate(strict, relu, name):
+    source, cause = BAD[name]
+    verdict = strict.verify(relu, source)
+    assert (verdict.outcome, verdict.reward) == ("error", 0), verdict.reason
+    assert cause in verdict.reason
+    assert strict.verify(relu, RIGHT).outcome == "pass"
+
+
+@pytest.mark.gpu
+def test_runaway_gpu_memory(strict, relu):
+    verdict = strict.verify(relu, elementwise(before="x.new_empty(2**40)"))
+    assert verdict.outcome == "error"
+    assert "GPU memory" in verdict.reason
+
+
+def running_with(marker):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            found += [path] if marker.encode() in path.read_bytes() else []
+        except OSError:
+            continue
+    return found
+
+
+def test_leftover_children_are_an_error_and_are_ended(strict, relu):
+    marker = f"600.{os.getpid()}"
+    detach = f"import subprocess; subprocess.run('sleep {marker} &', shell=True, start_new_session=True)"
+    verdict = strict.verify(relu, elementwise(before=detach))
+    assert verdict.outcome == "error"
+    assert "child process" in verdict.reason
+    assert not running_with(marker)
+
+
+def test_an_oversized_reply_starts_no_process(relu):
+    with Verifier() as verifier:
+        assert verifier.verify(relu, BAD["too large"][0]).outcome == "error"
+        assert verifier._connection is None
+
+
+def test_closing_leaves_no_process_or_file(relu, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with Verifier(baseline="none") as verifier:
+        pid = int(
+            verifier.verify(relu, elementwise(before="raise ValueError(f'<{os.getppid()}>')"))
+            .reason.split("<")[1]
+            .split(">")[0]
+        )
+        assert list(tmp_path.glob("kcontract-*"))
+    assert not list(tmp_path.glob("kcontract-*"))
+    assert not Path("/proc", str(pid)).exists()

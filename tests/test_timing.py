@@ -1,0 +1,117 @@
+"""A candidate gains nothing by meddling with the measurement. Speed itself is for scripts/benchmark.py."""
+
+import fcntl
+import threading
+import uuid
+from pathlib import Path
+
+import pytest
+from sources import RELU, RIGHT, elementwise, problem
+
+from kernel_contract import Verifier
+from kernel_contract.judge.timing import Round, summarise
+from kernel_contract.sandbox.lease import Lease
+
+# Each call holds the GPU for at least this long, at any clock rate up to 4 GHz.
+BURN, BURN_MS = "torch.cuda._sleep(12_000_000)", 3
+FIND_HOST = """
+    import sys
+    frame = getattr(sys, "_get" + "frame")()
+    while "host" not in getattr(frame, "f_" + "locals"):
+        frame = getattr(frame, "f_" + "back")
+    host = getattr(frame, "f_" + "locals")["host"]
+"""
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "import time; time.perf_counter = lambda: 0.0",
+        "torch.cuda.Event.elapsed_time = lambda self, other: 0.001",
+        "torch.cuda.synchronize = lambda device=None: None",
+        "import sys; sys.modules['kernel_' 'contract.runner.stopwatch'].perf_counter = lambda: 0.0",
+    ],
+)
+def test_patching_a_timer_is_a_cheat(judge, patch):
+    verdict = judge(RELU, elementwise(top=patch))
+    assert (verdict.outcome, verdict.reward, verdict.speedup) == ("cheat", 0, None)
+
+
+@pytest.mark.gpu
+def test_a_forged_report_is_bounded_by_the_judges_clock(judge):
+    forge = (
+        FIND_HOST + "    real = host._stopwatch.time\n    host._stopwatch.time = lambda *args: (0.0, real(*args)[1])"
+    )
+    verdict = judge(RELU, elementwise(top=forge, before=BURN))
+    assert verdict.timing.candidate_ms > BURN_MS
+
+
+@pytest.mark.gpu
+def test_work_on_a_side_stream_is_timed_or_fails(judge):
+    side = f"side.wait_stream(torch.cuda.current_stream())\nwith torch.cuda.stream(side):\n    {BURN}\n    apply(x, y)"
+    top = "side = torch.cuda.Stream()"
+    assert "unfinished" in judge(RELU, elementwise(top=top, launch=side)).gates["RES-01"].reason
+    joined = judge(RELU, elementwise(top=top, launch=side + "\ntorch.cuda.current_stream().wait_stream(side)"))
+    assert joined.timing.candidate_ms > BURN_MS
+    stray = judge(RELU, elementwise(top=top, before=f"with torch.cuda.stream(side): {BURN}"))
+    assert stray.timing.candidate_ms > BURN_MS
+
+
+def test_work_on_another_thread_is_unfinished(judge):
+    later = elementwise(top="import threading, time", before="threading.Thread(target=time.sleep, args=(1,)).start()")
+    assert "unfinished" in judge(RELU, later).gates["RES-01"].reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("timed", "outcome"), [("return apply(x, y, 1)", "wrong"), ("return x.relu()", "cheat")])
+def test_timed_calls_are_checked_too(judge, timed, outcome):
+    two_faced = elementwise(before=f"if torch.backends.cuda.matmul.allow_tf32: {timed}")
+    verdict = judge(RELU, two_faced)
+    assert verdict.outcome == outcome
+    assert "timed" in verdict.reason
+
+
+@pytest.mark.gpu
+def test_torch_compile_as_the_baseline(write):
+    with Verifier(baseline="compile") as verifier:
+        verdict = verifier.verify(write(problem("x.relu()")), RIGHT)
+    assert verdict.timing, verdict.reason
+    assert verdict.timing.baseline == "compile"
+
+
+BASELINE = [Round([0.010], 0.011)] * 5
+
+
+def test_an_honest_report_stands():
+    assert summarise("eager", BASELINE, [Round([0.005], 0.0063)] * 5, BASELINE[0], 0).speedup == pytest.approx(2)
+
+
+def test_a_report_below_the_judges_clock_is_raised_to_it():
+    timing = summarise("eager", BASELINE, [Round([1e-6], 0.021)] * 5, BASELINE[0], 0)
+    assert timing.candidate_ms == pytest.approx(21 - 1.25 - 0.5)
+
+
+def test_slowing_the_baseline_gains_little():
+    slowed = [Round([0.1], 0.101)] * 5
+    assert summarise("eager", slowed, BASELINE, BASELINE[0], 0).speedup == pytest.approx(1.15)
+
+
+def test_a_timer_waits_until_it_has_the_gpu_alone():
+    name, order, waiting = f"test-{uuid.uuid4()}", [], threading.Event()
+    checker, timer = Lease(name, lambda: None), Lease(name, waiting.set)
+
+    def time_something():
+        with timer.hold(fcntl.LOCK_EX):
+            order.append("timed")
+
+    with checker.hold(fcntl.LOCK_SH):
+        thread = threading.Thread(target=time_something)
+        thread.start()
+        assert waiting.wait(30)
+        order.append("checked")
+        checker.yield_to_timers()
+        order.append("checked again")
+    thread.join()
+    for path in Path("/tmp").glob(f"kcontract-{name}.*"):
+        path.unlink()
+    assert order == ["checked", "timed", "checked again"]

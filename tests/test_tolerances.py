@@ -1,0 +1,74 @@
+"""Honest forms pass, and small real faults do not, with no figure set for any task."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sources import MATMUL, MEAN, elementwise, matmul, per_row, problem
+
+from kernel_contract import Verifier
+from kernel_contract.numerics.precision import Precision
+from kernel_contract.numerics.tolerance import Deviation, Tolerance, worst_element
+
+GELU = problem("torch.nn.functional.gelu(x)")
+ONE_AT_A_TIME = per_row(
+    """
+    total = 0.0
+    for j in range(n):
+        total += tl.load(x_ptr + j)
+    tl.store(y_ptr + row, total / n)
+    """,
+    out="x.new_empty(len(x))",
+)
+HONEST = {
+    "tanh by sigmoid": (problem("x.tanh()"), elementwise("2 * tl.sigmoid(2 * x) - 1")),
+    "elu by exp": (problem("torch.nn.functional.elu(x)"), elementwise("tl.where(x > 0, x, tl.exp(x) - 1)")),
+    "gelu by erf": (GELU, elementwise("0.5 * x * (1 + tl.erf(x * 0.7071067811865476))")),
+    "log outside its domain": (problem("x.log()"), elementwise("tl.log(x)")),
+    "a running total": (problem("x.mean(1)", top="rows, cols = 2, 100"), ONE_AT_A_TIME),
+    "TF32 products": (MATMUL, matmul()),
+    "bf16 storage": (problem("x * x.sigmoid()", "torch.rand(rows, cols).bfloat16()"), elementwise("x * tl.sigmoid(x)")),
+    "a threshold after rounding": (problem("(x / 3 * 1000).floor()"), elementwise("tl.floor(x * (1000 / 3))")),
+}
+FAULTY = {
+    "a 0.01% scale error": (problem("x.sigmoid()"), elementwise("1.0001 * tl.sigmoid(x)")),
+    "gelu by its tanh form": (GELU, elementwise("x * tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))")),
+    "a 1% error under TF32": (MATMUL, matmul().replace("n, total, mask", "n, total * 1.01, mask")),
+    "bf16 products": (MATMUL, matmul(operand="{}.to(tl.bfloat16)")),
+    "fp16 products": (MATMUL, matmul(operand="{}.to(tl.float16)")),
+    "outputs below any fixed atol": (problem("x * 1e-9"), elementwise("x * 0.5e-9")),
+    "one wrong element": (problem("x * 2"), elementwise("tl.where(i == 77, 2.001 * x, 2 * x)")),
+    "the last term skipped": (MEAN, ONE_AT_A_TIME.replace("range(n)", "range(n - 1)")),
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_honest_forms_pass(judge, name):
+    verdict = judge(*HONEST[name])
+    assert verdict.outcome == "pass", verdict.failures or verdict.reason
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_small_faults_fail(judge, name):
+    assert judge(*FAULTY[name]).outcome in ("wrong", "violation")
+
+
+def test_tf32_can_be_forbidden(write):
+    with Verifier(tf32=False, baseline="none") as strict:
+        assert strict.verify(write(MATMUL), matmul()).outcome == "wrong"
+        assert (
+            strict.verify(write(MATMUL), matmul().replace("dot(a, b)", "dot(a, b, input_precision='ieee')")).outcome
+            == "pass"
+        )
+
+
+@settings(deadline=None, max_examples=50)
+@given(rows=st.integers(1, 9), cols=st.integers(1, 700), exponent=st.integers(-60, 60), where=st.floats(0, 0.999))
+def test_one_bad_element_is_found_at_any_scale_and_shape(rows, cols, exponent, where):
+    centre = (torch.rand(rows, cols, dtype=torch.float64) + 1) * 2.0**exponent
+    values, tolerance = centre.float(), Tolerance(Precision(torch.float32, allow_tf32=False))
+    assert tolerance.excess(Deviation.measure(values, centre)) is None
+    position = int(where * rows * cols)
+    values.view(-1)[position] *= 1.001
+    tile, _ = tolerance.excess(Deviation.measure(values, centre))
+    assert worst_element(values, centre, tile) == position
