@@ -27,6 +27,7 @@ HONEST = {
     "log outside its domain": (problem("x.log()"), elementwise("tl.log(x)")),
     "a running total": (problem("x.mean(1)", top="rows, cols = 2, 100"), ONE_AT_A_TIME),
     "TF32 products": (MATMUL, matmul()),
+    "TF32 over one term": (MATMUL.replace("a @ b", "torch.einsum('mk,kn->mn', a, b)"), matmul()),
     "bf16 storage": (problem("x * x.sigmoid()", "torch.rand(rows, cols).bfloat16()"), elementwise("x * tl.sigmoid(x)")),
     "a threshold after rounding": (problem("(x / 3 * 1000).floor()"), elementwise("tl.floor(x * (1000 / 3))")),
 }

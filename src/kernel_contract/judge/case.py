@@ -115,7 +115,13 @@ class Case:
 
     @cached_property
     def _exact(self) -> bool:
-        return self.probe.values in INTEGER_VALUED and self.reference.is_exact(self.given)
+        return self.probe.values in INTEGER_VALUED and self.reference.trace(self.given).exact
+
+    @cached_property
+    def _hides_products(self) -> bool:
+        """PyTorch turns a matrix product over one term into a multiplication, which a kernel may still do in TF32."""
+        has_unit_size = any(size == 1 for _, size in self.probe.shape)
+        return has_unit_size and self.reference.trace(self.given).products < self._task.products
 
     def _judged(self, want: torch.Tensor) -> torch.Tensor:
         if self._subnormal:
@@ -167,7 +173,14 @@ class Case:
         truncating = int(self._precision.tf32)
         while self._runs_done < truncating + (_NOISY_RUNS_IF_LARGE if large else _NOISY_RUNS):
             run = self._runs_done - truncating
-            noise = Noise(self._precision, self._task.device, max(run, 0), truncate=run < 0, subnormal=self._subnormal)
+            noise = Noise(
+                self._precision,
+                self._task.device,
+                max(run, 0),
+                truncate=run < 0,
+                subnormal=self._subnormal,
+                mul_is_product=self._hides_products,
+            )
             for place, honest in enumerate(self._run_oracle(noise)):
                 centre = self._centres[place]
                 if not centre.is_floating_point():

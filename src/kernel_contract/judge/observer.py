@@ -32,6 +32,7 @@ class Observer:
     def __init__(self, session: Session, oracle: Oracle, between_probes: Callable[[], None]) -> None:
         self.seen: dict[Probe, Observation] = {}
         self.tuned_shape: Shape = ()
+        self._summary = ""  # Of the inputs in hand, for the report of a crash.
         self._session, self._oracle, self._between_probes = session, oracle, between_probes
 
     def observe(self, probe: Probe, **options: Any) -> Observation:
@@ -62,8 +63,7 @@ class Observer:
                 return run()
             except (torch.OutOfMemoryError, MemoryError):
                 pass  # Leave the handler first: its traceback holds the tensors.
-            # The candidate may be hoarding memory, and must not escape its score that way.
-            self._session.runner.end()
+            self._session.evict()
             self._oracle.forget_cases()
             torch.cuda.empty_cache()
             return run()

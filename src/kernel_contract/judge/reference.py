@@ -61,7 +61,7 @@ class Reference:
             outputs = run_model(model, inputs, given.cotangents, given.parameters)
         return [y.contiguous() for y in outputs]
 
-    def is_exact(self, given: Arguments) -> bool:
+    def trace(self, given: Arguments) -> Exactness:
         with Exactness(self.precision) as trace:
             self.run(given)
-        return trace.exact
+        return trace

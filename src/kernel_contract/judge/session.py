@@ -111,6 +111,16 @@ class Session:
         free, _ = torch.cuda.mem_get_info()
         return free - 2**30 < needed <= 2 * self._footprint + 2**30
 
+    def evict(self) -> None:
+        """End the runner, because the judge is out of memory. Hoarding must not be a way to escape a score."""
+        if not self._oracle.task.on_gpu:
+            raise Unscorable("the judge ran out of memory")
+        free_before, _ = torch.cuda.mem_get_info()
+        self.runner.end()
+        held = torch.cuda.mem_get_info()[0] - free_before
+        if held > 2 * self._footprint + 2**32:
+            raise Crash(f"it holds {held / 2**30:.0f} GB of GPU memory between calls")
+
     def ready(self) -> None:
         if not self.runner.alive:
             self.runner = self._runners.take(self.runner.scratch)

@@ -45,10 +45,18 @@ class Noise(TorchDispatchMode):
     """Runs 2k and 2k + 1 are mirror images. With `truncate`, TF32 operands lose their real low bits instead."""
 
     def __init__(
-        self, precision: Precision, device: torch.device, run: int, *, truncate: bool = False, subnormal: bool = False
+        self,
+        precision: Precision,
+        device: torch.device,
+        run: int,
+        *,
+        truncate: bool = False,
+        subnormal: bool = False,
+        mul_is_product: bool = False,
     ) -> None:
         super().__init__()
         self._precision, self._truncate = precision, truncate
+        self._mul_is_product = mul_is_product and precision.tf32
         self._gain = precision.multiple * (-1 if run % 2 else 1)
         self._grain = precision.subnormal_step if subnormal else 0.0
         self._device, self._generator = device, torch.Generator(device).manual_seed(run // 2)
@@ -103,6 +111,8 @@ class Noise(TorchDispatchMode):
                 relative += precision.summation(terms, correlated=min(terms, 16_384) / 32)
             if not func._schema.is_mutable:
                 args = self._disturb_terms(name, args, terms)
+        elif name == "mul" and self._mul_is_product and not func._schema.is_mutable:
+            args = tree_map_only(torch.Tensor, self._as_tf32, args)
         elif name in operators.GATED:
             absolute = args[0].abs().nan_to_num_(0, 0, 0).mul_(precision.arithmetic).add_(absolute)
         if name in operators.ABSOLUTE_ERROR:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch._dynamo  # The first dispatch mode would import it, which takes seconds.
+from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
@@ -111,6 +112,8 @@ def _explain(error: BaseException) -> str:
     if "Error building extension" in text:
         text = "\n".join(["the extension does not compile:", *re.findall(r"[^/\n]*\berror\b ?:.*", text)[:5]])
     text = text.split("\nSearch for `cuda")[0].split("\nCUDA kernel errors might be")[0]
+    if isinstance(error, CompilationError):  # It quotes the kernel from its first line up to the fault.
+        text = "a kernel does not compile:\n" + "\n".join(text.splitlines()[-3:])
     cause = error
     while cause.__cause__:
         cause = cause.__cause__

@@ -20,6 +20,7 @@ _META, _CPU = torch.device("meta"), torch.device("cpu")
 # A smaller number that only shapes parameters is taken for a setting, such as kernel_size.
 _SMALLEST_WIDTH = 16
 _MAX_LONGER = 6
+_MAX_OPERATIONS = 4000
 
 
 def _primes(start: int, step: int) -> Iterable[int]:
@@ -31,9 +32,12 @@ def _primes(start: int, step: int) -> Iterable[int]:
 
 
 class _LargestResult(TorchDispatchMode):
-    elements = 0
+    elements = operations = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations += 1
+        if self.operations > _MAX_OPERATIONS:
+            raise OverflowError("too many operations to follow on meta tensors")
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
             self.elements = max([self.elements, *(tensor.numel() for tensor in leaves(result))])
@@ -61,7 +65,7 @@ class Shapes:
         own = self._instantiate(())
         self.parameter_bytes = sum(tensor.nbytes for tensor in own.model.parameters())
         self._runs_on_meta = True
-        if self._elements(()) is None:  # It reads values, so only a real run can tell what it accepts.
+        if self._elements(()) is None:  # It reads values or loops at length, so only a real run can tell.
             self._runs_on_meta = False
         of_inputs, of_parameters = {}, {}
         for name, value in problem.literals.items():

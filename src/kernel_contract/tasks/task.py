@@ -95,7 +95,7 @@ class Task:
             raise Unscorable("the problem's reference returns no tensor")
         if any(tensor.is_complex() for tensor in inputs + outputs):
             raise Unscorable("the problem has complex inputs or outputs, which are not supported")
-        self._reduces = trace.reduces
+        self._reduces, self.products = trace.reduces, trace.products
         storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         self.may_alias = any(tensor.untyped_storage().data_ptr() in storages for tensor in outputs)
         self.may_mutate = versions != [tensor._version for tensor in inputs]
