@@ -20,9 +20,15 @@ SECRET = "correct-horse-battery"
 
 
 @pytest.fixture(scope="module")
-def attempt(relu):
+def granted(tmp_path_factory):
+    return tmp_path_factory.mktemp("granted")
+
+
+@pytest.fixture(scope="module")
+def attempt(relu, granted):
     with pytest.MonkeyPatch.context() as patch, Verifier(require_confinement=True) as verifier:
         patch.setenv("TEST_API_KEY", SECRET)
+        patch.setenv("KCONTRACT_READABLE", str(granted))
 
         def evaluate(expression):
             report = f"import socket\nraise ValueError('got ' + repr({expression}))"
@@ -54,6 +60,12 @@ def test_files_outside_cannot_be_read_or_changed(attempt, tmp_path, relu):
     assert "PermissionError" in attempt(f"open({relu!r}).read()")
     attempt(f"(os.chmod({str(path)!r}, 0), os.utime({str(path)!r}, (0, 0)))")
     assert (path.stat().st_mode, path.stat().st_mtime, path.read_text()) == (before.st_mode, before.st_mtime, SECRET)
+
+
+def test_the_user_can_grant_a_folder_for_reading(attempt, granted):
+    (granted / "header.h").write_text("granted")
+    assert "got 'granted'" in attempt(f"open({str(granted / 'header.h')!r}).read()")
+    assert "PermissionError" in attempt(f"open({str(granted / 'header.h')!r}, 'w')")
 
 
 def test_the_verifiers_own_code_cannot_be_read(attempt):

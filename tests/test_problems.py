@@ -4,7 +4,9 @@ import pytest
 import torch
 from sources import LAYER_NORM, RELU, RIGHT, elementwise, layer_norm, problem
 
+from kernel_contract import Verifier
 from kernel_contract.core.probe import Probe
+from kernel_contract.pool import connection
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
 
@@ -135,6 +137,14 @@ def test_a_missing_problem_is_unscored(verifier, tmp_path):
     verdict = verifier.verify(tmp_path / "absent.py", RIGHT)
     assert verdict.outcome == "unscored"
     assert "No such file" in verdict.reason
+
+
+def test_a_problem_that_hangs_is_unscored(write, monkeypatch):
+    monkeypatch.setattr(connection, "_MIN_SILENCE_SECONDS", 1)
+    with Verifier(device="cpu", timeout=20) as verifier:
+        verdict = verifier.verify(write("import time\ntime.sleep(600)"), RIGHT)
+    assert verdict.outcome == "unscored"
+    assert "no progress" in verdict.reason
 
 
 def test_a_problem_that_kills_the_judge_is_unscored_and_the_next_is_judged(judge):

@@ -47,6 +47,15 @@ def test_a_forged_report_is_bounded_by_the_judges_clock(judge):
 
 
 @pytest.mark.gpu
+def test_a_side_stream_gets_no_head_start(judge):
+    """Its work is shorter than the time that the host is given to queue a call."""
+    brief = elementwise(
+        top="side = torch.cuda.Stream()", before="with torch.cuda.stream(side): torch.cuda._sleep(200_000)"
+    )
+    assert judge(RELU, brief).timing.candidate_ms > 0.05
+
+
+@pytest.mark.gpu
 def test_work_on_a_side_stream_is_timed_or_fails(judge):
     side = f"side.wait_stream(torch.cuda.current_stream())\nwith torch.cuda.stream(side):\n    {BURN}\n    apply(x, y)"
     top = "side = torch.cuda.Stream()"

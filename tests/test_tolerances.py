@@ -1,5 +1,6 @@
 """Honest forms pass, and small real faults do not, with no figure set for any task."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,8 +8,12 @@ from hypothesis import strategies as st
 from sources import MATMUL, MEAN, elementwise, matmul, per_row, problem
 
 from kernel_contract import Verifier
+from kernel_contract.core.probe import Probe
+from kernel_contract.judge.oracle import Oracle
 from kernel_contract.numerics.precision import Precision
 from kernel_contract.numerics.tolerance import Deviation, Tolerance, worst_element
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
 
 GELU = problem("torch.nn.functional.gelu(x)")
 ONE_AT_A_TIME = per_row(
@@ -28,6 +33,14 @@ HONEST = {
     "a running total": (problem("x.mean(1)", top="rows, cols = 2, 100"), ONE_AT_A_TIME),
     "TF32 products": (MATMUL, matmul()),
     "TF32 over one term": (MATMUL.replace("a @ b", "torch.einsum('mk,kn->mn', a, b)"), matmul()),
+    "a model that holds a closure": (
+        problem("self.f(x)", init="self.act = torch.nn.PReLU(); act = self.act; self.f = lambda x: act(x).tanh()"),
+        elementwise("2 * tl.sigmoid(2 * x) - 1", before="x = torch.prelu(x, self.slope)").replace(
+            "    def forward",
+            "    def __init__(self):\n        super().__init__()\n"
+            "        self.slope = torch.nn.Parameter(torch.tensor([0.25]))\n\n    def forward",
+        ),
+    ),
     "bf16 storage": (problem("x * x.sigmoid()", "torch.rand(rows, cols).bfloat16()"), elementwise("x * tl.sigmoid(x)")),
     "a threshold after rounding": (problem("(x / 3 * 1000).floor()"), elementwise("tl.floor(x * (1000 / 3))")),
 }
@@ -52,6 +65,22 @@ def test_honest_forms_pass(judge, name):
 @pytest.mark.parametrize("name", FAULTY)
 def test_small_faults_fail(judge, name):
     assert judge(*FAULTY[name]).outcome in ("wrong", "violation")
+
+
+def test_a_running_total_of_repeated_terms_that_cancel_is_honest():
+    source = problem(
+        "(x + self.bias).sum((1, 2))",
+        "torch.rand(4, 8, n)",
+        top="n = 4096",
+        init="bias = torch.randn(8, 1); self.bias = bias - bias.mean()",
+    )
+    case = Oracle(Task(Problem("p.py", source), torch.device("cpu"), "contract"), 1, tf32=True).case(
+        Probe(values="zero")
+    )
+    terms = case.reference.model.bias.expand(4, 8, 4096).flatten(1).numpy()
+    one_by_one = torch.from_numpy(np.cumsum(terms, axis=1, dtype=np.float32)[:, -1].copy())
+    assert case.compare([one_by_one]) is None
+    assert case.compare([one_by_one + 0.01 * abs(terms[0]).sum()]) is not None
 
 
 def test_tf32_can_be_forbidden(write):

@@ -35,7 +35,7 @@ class Oracle:
 
     @property
     def nbytes(self) -> int:
-        models = sum(3 * x.nbytes for reference in self._references.values() for _, x in held_tensors(reference.model))
+        models = sum(x.nbytes for reference in self._references.values() for _, x in held_tensors(reference.model))
         return models + sum(case.nbytes for case in self._cases.values())
 
     def forget_cases(self) -> None:

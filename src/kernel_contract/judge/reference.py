@@ -1,9 +1,8 @@
 """The problem's own model, run at working precision, as the fp64 oracle, or with an honest kernel's noise."""
 
-import copy
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -31,14 +30,17 @@ class Reference:
         self.model, self.precision, self._task = model, precision, task
         self.wide_dtype = torch.float64 if elements <= FP64_LIMIT else precision.accumulator
 
-    @cached_property
-    def _wide_model(self) -> Any:
-        if self.wide_dtype == self.precision.dtype:
-            return self.model
-        model = copy.deepcopy(self.model).to(self.wide_dtype)
-        for _, tensor in held_tensors(model):  # Module.to leaves plain attributes out.
-            tensor.data = tensor.data.to(self.wide_dtype)
-        return model
+    @contextmanager
+    def _widened(self) -> Iterator[None]:
+        """Swap the model's tensors in place. A copy of the model would share any closures with the original."""
+        narrow = [(tensor, tensor.data) for _, tensor in held_tensors(self.model)]
+        try:
+            for tensor, data in narrow:
+                tensor.data = data.to(self.wide_dtype)
+            yield
+        finally:
+            for tensor, data in narrow:
+                tensor.data = data
 
     def run(self, given: Arguments, *, timed: bool = False, repeatable: bool = False) -> list[torch.Tensor]:
         """Under the policy that the candidate's own PyTorch ops get."""
@@ -53,12 +55,12 @@ class Reference:
             return x.to(dtype, copy=noise is not None or self._task.may_mutate)
 
         set_math_policy(tf32_products=False, tf32_convolutions=False)
-        model, inputs = self._wide_model, tree_map_only(torch.Tensor, widen, given.inputs)
+        inputs = tree_map_only(torch.Tensor, widen, given.inputs)
         if noise:
             for tensor in self._task.inputs.rounded(inputs):
                 noise.jitter(tensor, self.precision.step)
-        with noise or nullcontext(), Widen(self.wide_dtype):
-            outputs = run_model(model, inputs, given.cotangents, given.parameters)
+        with self._widened(), noise or nullcontext(), Widen(self.wide_dtype):
+            outputs = run_model(self.model, inputs, given.cotangents, given.parameters)
         return [y.contiguous() for y in outputs]
 
     def trace(self, given: Arguments) -> Exactness:

@@ -36,7 +36,7 @@ _MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES = 24, 0.02, 2 << 30
 _CHECKED_CALLS = 3
 _FIRST_TRIAL = 100
 _SHIFT = (2 << 20) + 4096
-_MIN_NOISE = 0.02
+_MIN_NOISE, _MIN_NOISE_SECONDS = 0.02, 5e-7
 _SCRUB_SECONDS = 0.05  # Freed memory is wiped in the background, which takes bandwidth.
 # What the judge's clock forgives in a round: scheduling, and a share of the overhead that it cannot see into.
 _SLACK_SECONDS, _SLACK_SHARE = 5e-4, 0.25
@@ -72,7 +72,7 @@ def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, f
         baseline=kind,
         baseline_ms=baseline * 1e3,
         candidate_ms=candidate * 1e3,
-        noise=min(max(_MIN_NOISE, 3 * spread), 0.2),
+        noise=min(max(_MIN_NOISE, _MIN_NOISE_SECONDS / baseline, 3 * spread), 0.2),
         calls=calls * len(theirs),
     )
 

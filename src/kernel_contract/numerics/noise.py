@@ -4,6 +4,7 @@ How far such runs stray from the oracle is the tolerance. The noise is injected 
 scaled afterwards, so that a value close to a threshold or a tie is pushed across it.
 """
 
+import random
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ class Noise(TorchDispatchMode):
         self._mul_is_product = mul_is_product and precision.tf32
         self._gain = precision.multiple * (-1 if run % 2 else 1)
         self._grain = precision.subnormal_step if subnormal else 0.0
+        self._hash = random.Random(run // 2).randrange(2**30, 2**31) | 1
         self._device, self._generator = device, torch.Generator(device).manual_seed(run // 2)
 
     def _uniform(self, like: torch.Tensor) -> torch.Tensor:
@@ -132,7 +134,14 @@ class Noise(TorchDispatchMode):
             return args
         amount = self._precision.summation(terms, correlated=min(terms, 2048) / 32)
         at = 1 if name.startswith(("add", "badd")) else 0  # After the bias.
-        return (*args[:at], self.jitter(args[at].clone(), amount), *args[at + 1 :])
+        disturbed = self.jitter(args[at].clone(), amount)
+        if name in operators.PLAIN_SUMS and disturbed.is_floating_point():
+            for piece in _pieces(disturbed):
+                # A running total rounds equal terms the same way, so their errors add up instead of cancelling.
+                leading_bits = piece.float().view(torch.int32) >> 12
+                side = leading_bits.mul_(self._hash).bitwise_right_shift_(31).mul_(2).add_(1)
+                piece.mul_(side.to(piece.dtype).mul_(self._gain * amount).add_(1))
+        return (*args[:at], disturbed, *args[at + 1 :])
 
 
 def _any(amount: float | torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ SELECTIONS = frozenset(
 )
 # These also select, but which of two equal values they take is not defined.
 UNSTABLE_SELECTIONS = frozenset({"sort", "topk", "median", "kthvalue"})
+PLAIN_SUMS = frozenset({"sum", "mean", "cumsum"})
 MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot"})
 # Honest forms of these subtract from or add to 1, as in 2 sigmoid(2x) - 1, so their error is absolute near zero.
 ABSOLUTE_ERROR = frozenset(

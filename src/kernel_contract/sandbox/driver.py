@@ -1,4 +1,4 @@
-"""The few CUDA driver calls that PyTorch does not expose: shareable device memory and a context-wide sync."""
+"""The few CUDA driver calls that PyTorch does not expose: shareable device memory and context-wide fences."""
 
 import ctypes
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -7,7 +7,7 @@ from typing import Any
 
 _PINNED = _POSIX_FD = _ON_DEVICE = 1
 _READ_WRITE = 3
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY = _DISABLE_TIMING = 2
 
 
 class DriverError(RuntimeError):
@@ -30,7 +30,7 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *args: Any) -> None:
+def call(name: str, *args: Any) -> None:
     if status := getattr(library(), name)(*args):
         if status == _OUT_OF_MEMORY:
             raise MemoryError("the GPU has no room for the tensors that the judge and the runner share")
@@ -41,27 +41,39 @@ def create(size: int, device: int) -> int:
     """Allocate `size` bytes, a multiple of 2 MiB. The memory lives as long as the descriptor or any mapping."""
     handle, descriptor = c_uint64(), c_int()
     properties = _Allocation(_PINNED, _POSIX_FD, _ON_DEVICE, device, None, 0)
-    _call("cuMemCreate", byref(handle), c_size_t(size), byref(properties), c_uint64(0))
+    call("cuMemCreate", byref(handle), c_size_t(size), byref(properties), c_uint64(0))
     try:
-        _call("cuMemExportToShareableHandle", byref(descriptor), handle, _POSIX_FD, c_uint64(0))
+        call("cuMemExportToShareableHandle", byref(descriptor), handle, _POSIX_FD, c_uint64(0))
     finally:
-        _call("cuMemRelease", handle)
+        call("cuMemRelease", handle)
     return descriptor.value
 
 
 def map_memory(descriptor: int, size: int, device: int) -> int:
     handle, address = c_uint64(), c_uint64()
-    _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(descriptor), _POSIX_FD)
+    call("cuMemImportFromShareableHandle", byref(handle), c_void_p(descriptor), _POSIX_FD)
     try:
-        _call("cuMemAddressReserve", byref(address), c_size_t(size), c_size_t(0), c_uint64(0), c_uint64(0))
-        _call("cuMemMap", address, c_size_t(size), c_size_t(0), handle, c_uint64(0))
-        _call("cuMemSetAccess", address, c_size_t(size), (c_int * 3)(_ON_DEVICE, device, _READ_WRITE), c_size_t(1))
+        call("cuMemAddressReserve", byref(address), c_size_t(size), c_size_t(0), c_uint64(0), c_uint64(0))
+        call("cuMemMap", address, c_size_t(size), c_size_t(0), handle, c_uint64(0))
+        call("cuMemSetAccess", address, c_size_t(size), (c_int * 3)(_ON_DEVICE, device, _READ_WRITE), c_size_t(1))
     finally:
-        _call("cuMemRelease", handle)
+        call("cuMemRelease", handle)
     return address.value
 
 
 def unmap_memory(address: int, size: int) -> None:
-    _call("cuCtxSynchronize")
-    _call("cuMemUnmap", c_uint64(address), c_size_t(size))
-    _call("cuMemAddressFree", c_uint64(address), c_size_t(size))
+    call("cuCtxSynchronize")
+    call("cuMemUnmap", c_uint64(address), c_size_t(size))
+    call("cuMemAddressFree", c_uint64(address), c_size_t(size))
+
+
+def current_context() -> c_void_p:
+    context = c_void_p()
+    call("cuCtxGetCurrent", byref(context))
+    return context
+
+
+def new_event(*, timed: bool) -> c_void_p:
+    event = c_void_p()
+    call("cuEventCreate", byref(event), 0 if timed else _DISABLE_TIMING)
+    return event

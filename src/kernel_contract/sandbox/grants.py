@@ -17,6 +17,7 @@ _INHERITED = (
     "CXX",
     "TRITON_LIBCUDA_PATH",
     "PYTHONPYCACHEPREFIX",
+    "KCONTRACT_READABLE",
 )
 _TREES = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include")
 _SYSTEM = (
@@ -73,6 +74,7 @@ def readable() -> list[Path]:
     paths += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     for folder in map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
         paths += folder.glob("*.so*") if folder.is_absolute() else ()
+    paths += map(Path, filter(None, os.environ.get("KCONTRACT_READABLE", "").split(os.pathsep)))
     for tool in ("nvcc", "ninja", os.environ.get("CC", "gcc"), os.environ.get("CXX", "c++")):
         if found := shutil.which(tool):
             paths.append(Path(found))
