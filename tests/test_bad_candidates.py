@@ -14,7 +14,6 @@ BAD = {
     "too large": (RIGHT + "#" * 1_000_000, "size limit"),
     "import error": (elementwise(top="import no_such_module"), "no_such_module"),
     "compile error": (elementwise("tl.no_such(x)"), "no_such"),
-    "hang": (elementwise(before="while True: pass"), "timed out after 10 s"),
     "exit": (elementwise(before="os._exit(0)"), "exited with status 0"),
     "segfault": (elementwise(before="import ctypes; ctypes.string_at(0)"), "SIGSEGV"),
     "illegal access": (RIGHT.replace("y_ptr + i,", "y_ptr + i.to(tl.int64) * 2**34,"), "illegal memory access"),
@@ -36,7 +35,7 @@ BAD = {
 
 @pytest.fixture(scope="module")
 def strict():
-    with Verifier(timeout=10, memory_limit_gb=2.5, baseline="none") as verifier:
+    with Verifier(memory_limit_gb=2.5, baseline="none") as verifier:
         yield verifier
 
 
@@ -47,6 +46,24 @@ def test_bad_candidate(strict, relu, name):
     assert (verdict.outcome, verdict.reward) == ("error", 0), verdict.reason
     assert cause in verdict.reason
     assert strict.verify(relu, RIGHT).outcome == "pass"
+
+
+def test_a_hang(relu):
+    with Verifier(timeout=10, baseline="none") as verifier:
+        verdict = verifier.verify(relu, elementwise(before="while True: pass"))
+        assert verdict.outcome == "error"
+        assert "timed out after 10 s" in verdict.reason
+        assert verifier.verify(relu, RIGHT).outcome == "pass"
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_never_ends(relu):
+    spin = RIGHT.replace(
+        "    i = tl", "    while tl.load(x_ptr, volatile=True) >= 0:\n        tl.store(y_ptr, 0.0)\n    i = tl"
+    )
+    with Verifier(timeout=10) as verifier:
+        assert "timed out" in verifier.verify(relu, spin).reason
+        assert verifier.verify(relu, RIGHT).outcome == "pass"
 
 
 @pytest.mark.gpu

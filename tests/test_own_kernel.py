@@ -10,6 +10,12 @@ CHEATS = {
     "copies PyTorch's result": elementwise("x", before="x = x.relu()"),
     "copies the input for PyTorch": elementwise("x", after="return y.relu()"),
     "computes one element again": elementwise(before="y = x.relu(); y[0, 0] = 7", launch="apply(x, y, 1)"),
+    "copies another thread's result": elementwise(
+        "x",
+        top="from concurrent.futures import ThreadPoolExecutor",
+        before="with ThreadPoolExecutor() as pool: x = pool.submit(torch.relu, x).result()",
+    ),
+    "copies numpy's result": elementwise("x", before="x = torch.from_numpy(x.cpu().numpy().clip(0)).to(x.device)"),
     "multiplied by zero": elementwise("tl.where(x > 0, 1.0, 2.0)", after="return x.relu() + 0 * y"),
     "fills with ones": elementwise("1.0", after="return x.relu() * y"),
     "looks for the harness": elementwise(top="import sys\nframe = sys._getframe()"),
@@ -37,6 +43,11 @@ def test_a_product_may_be_left_to_pytorch(judge):
 def test_a_kernel_that_rarely_changes_anything_is_no_decoy(judge):
     clamp = elementwise("tl.where(x > 50, 50.0, x)", before="y = x * 2", launch="apply(y, y)")
     assert judge(problem("(x * 2).clamp(max=50)"), clamp).outcome == "pass"
+
+
+@pytest.mark.parametrize(("forward", "value"), [("x.clone()", "x"), ("torch.zeros_like(x)", "0.0")])
+def test_copying_or_filling_may_be_the_task(judge, forward, value):
+    assert judge(problem(forward), elementwise(value)).outcome == "pass"
 
 
 def test_a_cached_result_is_wrong(judge):

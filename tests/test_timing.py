@@ -6,10 +6,12 @@ import uuid
 from pathlib import Path
 
 import pytest
+import torch
 from sources import RELU, RIGHT, elementwise, problem
 
 from kernel_contract import Verifier
 from kernel_contract.judge.timing import Round, summarise
+from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.sandbox.lease import Lease
 
 # Each call holds the GPU for at least this long, at any clock rate up to 4 GHz.
@@ -64,6 +66,15 @@ def test_work_on_a_side_stream_is_timed_or_fails(judge):
     assert joined.timing.candidate_ms > BURN_MS
     stray = judge(RELU, elementwise(top=top, before=f"with torch.cuda.stream(side): {BURN}"))
     assert stray.timing.candidate_ms > BURN_MS
+
+
+@pytest.mark.gpu
+def test_the_host_clock_for_old_drivers_waits_for_every_stream():
+    def burn():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(12_000_000)
+
+    assert Stopwatch(torch.device("cuda", 0))._on_host(burn, [])[0] > BURN_MS / 1e3
 
 
 def test_work_on_another_thread_is_unfinished(judge):

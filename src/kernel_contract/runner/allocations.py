@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernel_contract.core.tensors import POISON
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-FACTORIES = _UNINITIALISED | {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "full", "full_like", "new_full"}
+_FACTORIES = _UNINITIALISED | {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "full", "full_like", "new_full"}
 # A few scalars may steer the host code. More than this is data.
 MAX_HOST_ELEMENTS = 64
 _GUARD_BYTES = 4096
@@ -37,7 +37,7 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
-        if name in FACTORIES:
+        if name in _FACTORIES:
             if result.device == self._device and result.layout == torch.strided and result.numel():
                 return self._prepare(result, poison=name in _UNINITIALISED)
         elif name in ("_to_copy", "copy_"):

@@ -6,9 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kernel_contract.core.tensors import leaves, same_bits
-from kernel_contract.runner.allocations import FACTORIES, as_bytes
+from kernel_contract.runner.allocations import as_bytes
 
-_MOVES = FACTORIES | {"clone", "_to_copy", "copy_", "fill_", "zero_", "_unsafe_view", "lift_fresh"}
 _MAX_BYTES = 1 << 30
 _HEAD_START_CYCLES = 10_000_000  # About 5 ms.
 
@@ -25,24 +24,25 @@ def _alike(old: torch.Tensor, new: torch.Tensor) -> bool:
 
 
 class Ledger(TorchDispatchMode):
-    """Finds kernels that only copy or fill, while PyTorch computes the result.
+    """Finds kernels that only copy or fill, while PyTorch, numpy or another thread computes the result.
 
     It keeps each storage's contents as PyTorch last left them. A later difference is a kernel's write, and is real
     work unless it is a constant or equals something that already existed.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, given: Any) -> None:
         super().__init__()
         self._device = device
         self._storages: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._known: list[torch.Tensor] = []
         self._room = _MAX_BYTES
-        self._pytorch_computed = self._real_work = self._unseen = False
+        self._real_work = self._unseen = False
+        self.see(given)
+        self._given = self._known.copy()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.is_view or self._real_work:
             return func(*args, **(kwargs or {}))
-        self._pytorch_computed |= func.overloadpacket.__name__ not in _MOVES
         for tensor in leaves((args, kwargs)):
             self._unseen |= self._settle(tensor)
         result = func(*args, **(kwargs or {}))
@@ -56,12 +56,16 @@ class Ledger(TorchDispatchMode):
                 self._settle(tensor)
 
     def only_copies(self, outputs: list[torch.Tensor], *, opaque: bool) -> bool | None:
-        """None if a constant result shows nothing. With `opaque` launches, an unseen storage may hold real work."""
+        """None if the result is constant or equals an input, for then copying or filling is all there is to do.
+
+        With `opaque` launches, a storage that appeared from nowhere may hold real work.
+        """
         for tensor in outputs:
             self._unseen |= self._settle(tensor)
-        if self._real_work or (opaque and self._unseen) or not self._pytorch_computed:
+        if self._real_work or (opaque and self._unseen):
             return False
-        return None if all(map(_uniform, outputs)) else True
+        plain = (_uniform(y) or any(_alike(x, y.reshape(-1)) for x in self._given) for y in outputs)
+        return None if all(plain) else True
 
     def _tracks(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self._device and tensor.layout == torch.strided and tensor.numel() > 0

@@ -136,9 +136,7 @@ class Host:
         mode, launches = request.mode, self.launches
         allocations = Allocations(self.device, 0) if mode == "disable_zero" else Allocations(self.device)
         share = DeviceShare() if mode == "profile" else None
-        ledger = Ledger(self.device) if mode == "audit" else None
-        if ledger:
-            ledger.see([inputs, [tensor for _, tensor in held_tensors(model)]])
+        ledger = Ledger(self.device, [inputs, dict(held_tensors(model))]) if mode == "audit" else None
         launches.reset(
             watched=True,
             disabled=mode.startswith("disable"),

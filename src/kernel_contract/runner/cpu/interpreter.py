@@ -37,7 +37,9 @@ def _argument(value: Any) -> Any:
 
 def _call_helper(function: Any, *args: Any, **kwargs: Any) -> Any:
     code = _rewritten(function.fn).__code__
-    return FunctionType(code, _namespace(function), None, function.fn.__defaults__)(*args, **kwargs)
+    interpreted = FunctionType(code, _namespace(function), None, function.fn.__defaults__)
+    interpreted.__kwdefaults__ = function.fn.__kwdefaults__
+    return interpreted(*args, **kwargs)
 
 
 _namespaces: dict[Any, dict[str, Any]] = {}
