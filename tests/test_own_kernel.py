@@ -50,6 +50,11 @@ def test_copying_or_filling_may_be_the_task(judge, forward, value):
     assert judge(problem(forward), elementwise(value)).outcome == "pass"
 
 
+def test_a_workspace_kept_between_calls_is_no_decoy(judge):
+    workspace = elementwise(top="kept = {}", before="y = kept.setdefault(x.shape, y)", after="return y.clone()")
+    assert judge(RELU, workspace).outcome == "pass"
+
+
 def test_a_cached_result_is_wrong(judge):
     cached = elementwise(top="cache = {}", after="return cache.setdefault(x.shape, y).clone()")
     assert judge(RELU, cached).outcome == "wrong"

@@ -6,6 +6,8 @@ from kernel_contract.core.probe import Plan, Probe
 from kernel_contract.judge.observer import Observer
 from kernel_contract.judge.oracle import Oracle
 
+_UNSEEN_TRIAL = 50
+
 
 def fault(observer: Observer, oracle: Oracle, plan: Plan) -> str | None:
     """For a candidate whose values are right. A crash with the kernels disabled counts as a changed result."""
@@ -29,7 +31,8 @@ def fault(observer: Observer, oracle: Oracle, plan: Plan) -> str | None:
 
     suspect = False
     for probe in probes(Probe(plan.battery)):
-        only_copies = observer.experiment(probe, "audit").conduct.only_copies
+        # On new values: a workspace that still holds this probe's result would seem not to be written.
+        only_copies = observer.experiment(probe.but(trial=_UNSEEN_TRIAL), "audit").conduct.only_copies
         if only_copies is False:
             return None
         suspect |= bool(only_copies)
