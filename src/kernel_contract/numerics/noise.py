@@ -106,9 +106,8 @@ class Noise(TorchDispatchMode):
             absolute *= terms**0.5
             if operators.is_product(name):
                 relative += precision.summation(terms, correlated=terms / 16)
-                relative += (
-                    _TF32_LOSS if precision.tf32 and name not in operators.MATRIX_PRODUCTS | {"convolution"} else 0
-                )
+                if precision.tf32 and name not in operators.MATRIX_PRODUCTS | {"convolution"}:
+                    relative += _TF32_LOSS  # A fused operator, such as attention, has inner products too.
             else:
                 relative += precision.summation(terms, correlated=min(terms, 16_384) / 32)
             if not func._schema.is_mutable:
