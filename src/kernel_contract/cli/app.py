@@ -14,7 +14,7 @@ from kernel_contract.core.candidate import MAX_REPLY_BYTES
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.reward import Reward
 from kernel_contract.pool.verifier import Verifier
-from kernel_contract.sandbox.confine import ESSENTIAL, LAYERS
+from kernel_contract.sandbox.confine import LAYERS, missing_essentials
 
 app = typer.Typer(
     help="Judge GPU kernels against a twelve-gate contract.",
@@ -102,7 +102,9 @@ def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
         typer.echo(f"versions:     {', '.join(f'{name} {number}' for name, number in report['versions'].items())}")
         typer.echo(f"confinement:  {', '.join(report['confinement']) or 'none'}")
         if missing:
-            danger = " (candidates may reach your files or the network)" if set(missing) & set(ESSENTIAL) else ""
+            danger = (
+                " (candidates may reach your files or the network)" if missing_essentials(report["confinement"]) else ""
+            )
             typer.echo(f"missing:      {', '.join(missing)}{danger}")
         typer.echo(f"interpreter:  self-test {report['interpreter']}")
     raise typer.Exit(int(report["device"] == "cpu" and report["interpreter"] != "ok"))

@@ -1,13 +1,12 @@
 """The stored result of judging one candidate."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Outcome = Literal["error", "cheat", "wrong", "violation", "pass", "unscored"]
 Status = Literal["pass", "fail", "not_applicable", "not_checkable", "not_run"]
 Profile = Literal["contract", "paper"]
-OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 GATE_TITLES = {
     "CMP-01": "input variation",

@@ -139,12 +139,9 @@ class Case:
             return want
         return values.masked_fill(~self._judged(want), torch.nan)
 
-    def _run_oracle(self, noise: Noise | None = None) -> list[torch.Tensor]:
-        return self.reference.run_wide(self.given, noise)
-
     @cached_property
     def _centres(self) -> list[torch.Tensor]:
-        centres = self._run_oracle()
+        centres = self.reference.run_wide(self.given)
         for place, want in enumerate(self.expected):
             if want.is_floating_point():
                 if self._task.may_alias:
@@ -181,7 +178,7 @@ class Case:
                 subnormal=self._subnormal,
                 mul_is_product=self._hides_products,
             )
-            for place, honest in enumerate(self._run_oracle(noise)):
+            for place, honest in enumerate(self.reference.run_wide(self.given, noise)):
                 centre = self._centres[place]
                 if not centre.is_floating_point():
                     self._undecided[place] |= honest != centre
@@ -226,7 +223,7 @@ class Case:
             depends |= result != first
         del first, result
         lost &= depends
-        lost &= ~self._run_oracle()[place].isfinite()
+        lost &= ~self.reference.run_wide(self.given)[place].isfinite()
         return self._first(place, got, lost, "lost_non_finite", "is finite, though it depends on a non-finite input")
 
     def _excuse_conventions(self, place: int, got: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,7 @@ from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.timing import Race
 from kernel_contract.sandbox import protocol
-from kernel_contract.sandbox.confine import ESSENTIAL
+from kernel_contract.sandbox.confine import missing_essentials
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.sandbox.lease import Lease
 from kernel_contract.tasks.problem import Problem
@@ -154,7 +154,7 @@ class Judge:
             with self._session(candidate, oracle) as session:
                 race = (lambda: self._race(session, oracle, own_kernel=True)) if self._baseline else None
                 fields = Evaluation(session, oracle, self._between_probes).run(race)
-                if missing := [layer for layer in ESSENTIAL if layer not in session.runner.confinement]:
+                if missing := missing_essentials(session.runner.confinement):
                     fields["notes"].append(f"the candidate ran without {' or '.join(missing)}")
                 return facts | fields | {"confinement": session.runner.confinement}
 

@@ -8,12 +8,11 @@ import torch
 
 from kernel_contract.core.observation import Mismatch, Observation
 from kernel_contract.core.probe import Probe, Shape
-from kernel_contract.core.tensors import digest, held_tensors
+from kernel_contract.core.tensors import digest, dtype_name, held_tensors
 from kernel_contract.judge import parameters
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.session import Called, Crash, Session
-from kernel_contract.tasks.task import dtype_name
 
 UNMAPPED = "the candidate holds tensors derived from the parameters, so they cannot be randomised"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.sandbox import protocol
-from kernel_contract.sandbox.confine import ESSENTIAL
+from kernel_contract.sandbox.confine import missing_essentials
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.sandbox.process import Runner
 
@@ -39,7 +39,7 @@ class Runners:
             runner = self.spawn(confined=True, scratch=scratch)
         try:
             runner.settle()
-            if self._strict and (missing := [layer for layer in ESSENTIAL if layer not in runner.confinement]):
+            if self._strict and (missing := missing_essentials(runner.confinement)):
                 raise Unscorable(f"confinement is required, and this kernel offers no {' or '.join(missing)}")
         except Unscorable:
             discard(runner)

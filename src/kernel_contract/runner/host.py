@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.tensors import (
     digest,
+    dtype_name,
     held_tensors,
     leaves,
     run_model,
@@ -187,7 +188,7 @@ class Host:
                 if output.shape == target.shape:
                     target.copy_(output)
         self._synchronize()
-        returned = [Returned(dtype=str(y.dtype).removeprefix("torch."), shape=list(y.shape)) for y in outputs[:1000]]
+        returned = [Returned(dtype=dtype_name(y.dtype), shape=list(y.shape)) for y in outputs[:1000]]
         return Reply(returned=returned, conduct=conduct)
 
     def _ahead_of_side_stream(self, outputs: list[torch.Tensor]) -> bool:

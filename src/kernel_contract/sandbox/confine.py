@@ -18,6 +18,10 @@ _NEW_USER, _NEW_NET, _NEW_IPC = 0x10000000, 0x40000000, 0x08000000
 _MAX_FILE_BYTES = 1 << 30
 
 
+def missing_essentials(reached: list[str]) -> list[str]:
+    return [layer for layer in ESSENTIAL if layer not in reached]
+
+
 def confine(scratch: Path) -> list[str]:
     """Call while the process has one thread: these limits bind only the caller and what it starts."""
     steps: list[Callable[[], object]] = [

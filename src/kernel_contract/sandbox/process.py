@@ -29,10 +29,6 @@ class RunnerLost(Exception):
     """The runner died or broke a limit. It has been ended."""
 
 
-class RunnerTimeout(RunnerLost):
-    pass
-
-
 class Runner:
     def __init__(self, server: ForkServer, scratch: Path, *, on_gpu: bool, confined: bool) -> None:
         self.scratch = scratch
@@ -102,8 +98,7 @@ class Runner:
         while (reply := self._take_reply()) is None:
             waited = time.monotonic() - started
             if waited > timeout:
-                self.end()
-                raise RunnerTimeout(f"timed out after {timeout:.3g} s")
+                raise self._lose(f"timed out after {timeout:.3g} s")
             if waited > (checks + 1) * _POLL_SECONDS:
                 checks += 1
                 self._server.heartbeat()

@@ -8,7 +8,7 @@ import torch
 
 from kernel_contract.core.errors import Unscorable, describe
 from kernel_contract.core.probe import Brief, Plan, Probe, Shape
-from kernel_contract.core.tensors import held_tensors, leaves, run_model, seed_everything
+from kernel_contract.core.tensors import dtype_name, held_tensors, leaves, run_model, seed_everything
 from kernel_contract.core.verdict import Profile
 from kernel_contract.numerics.exactness import Exactness
 from kernel_contract.numerics.precision import Precision
@@ -20,10 +20,6 @@ from kernel_contract.tasks.shapes import Shapes
 GPU_BATTERY, CPU_BATTERY = 1 << 22, 1 << 16
 CPU_FULL, CPU_MOST = 1 << 21, 1 << 27
 _PAPER_DTYPES = ("float32", "float16", "bfloat16")
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def summarise(inputs: Any) -> str:
