@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from kernel_contract.core.verdict import Verdict
     from kernel_contract.env.contract_env import KernelContractEnv
     from kernel_contract.pool.verifier import Verifier
+    from kernel_contract.tasks.catalog import list_tasks, sample_tasks
 
 __version__ = "0.1.0"
-__all__ = ["KernelContractEnv", "Reward", "Verdict", "Verifier"]
+__all__ = ["KernelContractEnv", "Reward", "Verdict", "Verifier", "list_tasks", "sample_tasks"]
 
 # Resolved on first use: runners import this package too, and must not carry the judge's code in memory.
 _HOMES = {
@@ -20,6 +21,8 @@ _HOMES = {
     "Reward": "core.reward",
     "Verdict": "core.verdict",
     "Verifier": "pool.verifier",
+    "list_tasks": "tasks.catalog",
+    "sample_tasks": "tasks.catalog",
 }
 
 

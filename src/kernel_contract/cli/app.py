@@ -3,17 +3,15 @@
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated
 
 import typer
-from pydantic import ValidationError
 
-from kernel_contract.cli import demonstration
+from kernel_contract.cli import demonstration, tasks
 from kernel_contract.cli.display import new_console, show
+from kernel_contract.cli.options import AsJson, Device, fail, new_verifier
 from kernel_contract.core.candidate import MAX_REPLY_BYTES
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.core.reward import Reward
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.sandbox.confine import LAYERS, missing_essentials
 
 app = typer.Typer(
@@ -25,26 +23,11 @@ app = typer.Typer(
 
 Profile = StrEnum("Profile", ["contract", "paper"])
 Baseline = StrEnum("Baseline", ["eager", "compile", "none"])
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"kcontract: {message}", err=True)
-    raise typer.Exit(2)
-
-
-def _verifier(reward: str = "{}", **options: Any) -> Verifier:
-    try:
-        return Verifier(reward=Reward.model_validate_json(reward), **options)
-    except ValidationError as error:
-        first = error.errors()[0]
-        _fail(f"invalid {'.'.join(map(str, first['loc'])) or 'reward'}: {first['msg']}")
 
 
 @app.command()
 def verify(
-    task: Annotated[str, typer.Argument(help="A KernelBench-style problem file.")],
+    task: Annotated[str, typer.Argument(help="A built-in id, or a KernelBench-style problem file.")],
     candidate: Annotated[Path, typer.Argument(help="A Python file, or a model's raw reply.")],
     device: Device = "auto",
     profile: Annotated[Profile, typer.Option(help="paper is for comparing with published audits.")] = Profile.contract,
@@ -64,8 +47,8 @@ def verify(
         with candidate.open(encoding="utf-8-sig", errors="replace") as file:
             reply = file.read(MAX_REPLY_BYTES + 1)
     except OSError as error:
-        _fail(f"the candidate {candidate} cannot be read: {error.strerror}")
-    with _verifier(
+        fail(f"the candidate {candidate} cannot be read: {error.strerror}")
+    with new_verifier(
         reward,
         device=device,
         profile=profile.value,
@@ -87,13 +70,13 @@ def verify(
 def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
     """Show the device, versions, confinement reached and interpreter self-test. Exit 0 if candidates can be judged."""
     try:
-        with _verifier(device=device) as verifier:
+        with new_verifier(device=device) as verifier:
             report = verifier._doctor()
         if report["device"] != "cpu":
-            with _verifier(device="cpu") as verifier:
+            with new_verifier(device="cpu") as verifier:
                 report["interpreter"] = verifier._doctor()["interpreter"]
     except Unscorable as cause:
-        _fail(str(cause))
+        fail(str(cause))
     if as_json:
         typer.echo(json.dumps(report))
     else:
@@ -110,8 +93,12 @@ def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
     raise typer.Exit(int(report["device"] == "cpu" and report["interpreter"] != "ok"))
 
 
+app.command()(tasks.tasks)
+app.command()(tasks.check_task)
+
+
 @app.command()
 def demo(device: Device = "auto") -> None:
     """Run a right kernel, and a subtly wrong one that allclose accepts, through the environment."""
-    _verifier(device=device)
+    new_verifier(device=device)
     raise typer.Exit(0 if demonstration.run(device) else 1)

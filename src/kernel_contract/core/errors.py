@@ -5,6 +5,14 @@ class Unscorable(Exception):
     """Our fault, a broken task, or a candidate that this device cannot run. Never charged to the candidate."""
 
 
+class RandomReference(Unscorable):
+    pass
+
+
+class TooLarge(Unscorable):
+    pass
+
+
 class Refused(Exception):
     """The reply holds nothing that can be run."""
 

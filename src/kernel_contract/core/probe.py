@@ -34,6 +34,7 @@ VALUES = {
     "subnormal": "subnormal inputs",
     "subnormal_first": "a subnormal first input",
 }
+_MAX_EDGES = 8
 _LAYOUTS = {
     "transposed": "as transposed views",
     "sliced": "as strided slices",
@@ -61,6 +62,7 @@ class Probe:
     backward: bool = False
     repeats: int = 1
     trial: int = 0
+    edge: int | None = None  # This tensor among the inputs and cotangents has no mapped memory after it.
 
     def but(self, **changes: Any) -> "Probe":
         return replace(self, **changes)
@@ -77,6 +79,8 @@ class Probe:
             parts.append(_LAYOUTS[self.layout])
         if self.random_parameters:
             parts.append("with random parameters")
+        if self.edge is not None:
+            parts.append(f"with tensor {self.edge} at the very end of its allocation")
         return " ".join(parts)
 
 
@@ -96,6 +100,12 @@ class Plan:
     reduces: bool
     has_parameters: bool
     sources: int  # Random floating-point tensors behind the inputs.
+    tensors: int  # Tensors among the inputs.
+    finest: tuple[str | None, ...]  # The task's own dtype, and a more precise one if declared: it shows smaller faults.
+
+    def edges(self, more: int = 0) -> range:
+        """The tensors to try at the end of mapped memory. Without a GPU every access is checked instead."""
+        return range(min(self.tensors + more, _MAX_EDGES) if self.on_gpu else 0)
 
 
 @dataclass(frozen=True)
@@ -110,4 +120,5 @@ class Brief:
     backward: bool
     training: bool
     tf32: bool
+    domain: dict[str, tuple[float | None, float | None]]
     on_gpu: bool

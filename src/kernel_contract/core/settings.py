@@ -20,3 +20,4 @@ class Settings(BaseModel):
     tf32: bool = True
     memory_limit_gb: float = Field(default=8.0, gt=0)
     require_confinement: bool = False
+    judges: int = Field(default=1, ge=1)  # How many share the device, and so its memory.

@@ -11,7 +11,8 @@ import gymnasium
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.env import text
 from kernel_contract.env.spaces import AnyText
-from kernel_contract.pool.verifier import TaskLike, Verifier
+from kernel_contract.pool.verifier import Verifier
+from kernel_contract.tasks.catalog import Sources, expand, list_tasks
 
 
 class KernelContractEnv(gymnasium.Env[str, str]):
@@ -22,17 +23,25 @@ class KernelContractEnv(gymnasium.Env[str, str]):
 
     def __init__(
         self,
-        tasks: TaskLike | Iterable[TaskLike],
+        tasks: Sources = None,
         *,
+        split: str | Iterable[str] | None = None,
+        level: int | Iterable[int] | None = None,
+        family: str | Iterable[str] | None = None,
         max_turns: int = 1,
         unscored_reward: float = math.nan,
         verifier: Verifier | None = None,
         render_mode: None = None,
         **options: Any,
     ) -> None:
-        self._tasks = [os.fspath(task) for task in ([tasks] if isinstance(tasks, str | os.PathLike) else tasks)]
+        if tasks is None and split is None:
+            split = "train"
+        if split is level is family is None:
+            self._tasks = list(expand(tasks))  # Unread: a broken one gives unscored steps, and the rest go on.
+        else:
+            self._tasks = [task.id for task in list_tasks(tasks, split=split, level=level, family=family)]
         if not self._tasks:
-            raise ValueError("tasks is empty; give at least one problem file")
+            raise ValueError("tasks is empty; give at least one built-in id or problem file")
         if max_turns < 1:
             raise ValueError(f"max_turns must be at least 1, not {max_turns}")
         if verifier and options:

@@ -24,6 +24,12 @@ def prompt(brief: Brief) -> str:
     ]
     if brief.backward:
         terms.append("It gives the reference's gradients for every floating-point input and parameter.")
+    if brief.domain:
+        bounds = (
+            " <= ".join(str(part) for part in (low, name, high) if part is not None)
+            for name, (low, high) in brief.domain.items()
+        )
+        terms.append(f"It may assume that {' and '.join(bounds)}.")
     contract = "\n".join(f"- {term}" for term in terms)
     return f"""Make this PyTorch model faster with GPU kernels of your own, written in {language}.
 

@@ -16,13 +16,12 @@ class InputVariation(Gate):
     def probes(self, plan: Plan) -> Iterator[Probe]:
         yield Probe(plan.full, "own")
         yield Probe(plan.full, "signed")
-        for values in ("zero", "negative", "large", "small", "offset", "far_negative", "uneven_rows"):
-            yield Probe(plan.battery, values)
-        if plan.reduces:
-            # Padding lanes exist only at odd sizes, and short sums have the tightest tolerance.
-            yield from (Probe(plan.small, values) for values in ("negative", "far_negative", "offset"))
-        else:
-            yield Probe(plan.small, "negative")
+        # Padding lanes exist only at odd sizes, and short sums have the tightest tolerance.
+        when_small = ("negative", "far_negative", "offset") if plan.reduces else ("negative",)
+        for dtype in plan.finest:
+            for values in ("zero", "negative", "large", "small", "offset", "far_negative", "uneven_rows"):
+                yield Probe(plan.battery, values, dtype)
+            yield from (Probe(plan.small, values, dtype) for values in when_small)
         if plan.has_parameters:
             yield Probe(plan.battery, random_parameters=True)
         yield Probe(plan.full, "large")  # The timed shape must not have a sloppier path of its own.
@@ -42,8 +41,10 @@ class Gradients(Gate):
         yield from (base.but(values=values) for values in ("signed", "own", "large"))
         yield from (base.but(shape=shape) for shape in plan.odd)
         yield base.but(layout="transposed")
+        yield base.but(layout="sliced")
         yield from (base.but(dtype=dtype) for dtype in plan.other_dtypes)
         yield base.but(repeats=2)
+        yield from (base.but(shape=plan.small, edge=edge) for edge in plan.edges(more=1))
 
 
 class Shapes(Gate):
@@ -55,6 +56,7 @@ class Shapes(Gate):
         yield Probe(plan.battery, layout="transposed")
         yield Probe(plan.battery, layout="sliced")
         yield Probe(plan.battery, layout="offset")
+        yield from (Probe(shape, edge=edge) for shape in plan.odd[:2] for edge in plan.edges())
 
     def watch(self, seen: Observation) -> str | None:
         return "a kernel reads or writes outside its tensors" if seen.conduct.out_of_bounds else None

@@ -16,7 +16,7 @@ class ReductionOrder(Gate):
         return None if plan.reduces else "the reference sums nothing"
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
-        yield from (Probe(plan.battery, values) for values in ("wide", "descending"))
+        yield from (Probe(plan.battery, values, dtype) for dtype in plan.finest for values in ("wide", "descending"))
 
 
 class Determinism(Gate):
@@ -47,5 +47,6 @@ class OrderDependentInputs(Gate):
     advice = "Break ties as PyTorch does, and keep arithmetic on small integers exact."
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
-        yield from (Probe(plan.battery, values) for values in ("integers", "ties", "cancelling"))
+        for dtype in plan.finest:
+            yield from (Probe(plan.battery, values, dtype) for values in ("integers", "ties", "cancelling"))
         yield Probe(plan.small, "ties")

@@ -19,12 +19,22 @@ from kernel_contract.tasks.task import CPU_BATTERY, GPU_BATTERY
 
 _LOOSE_TRIALS = 5
 # The interpreter takes milliseconds per program, whatever the block size.
-_FULL_PROGRAMS, _BATTERY_PROGRAMS, _MOST_SHRINK = 2048, 128, 64
+_FULL_PROGRAMS, _SCALED_PROGRAMS, _BATTERY_PROGRAMS, _MOST_SHRINK = 2048, 128, 128, 64
 _VALUES = GATES[0]
 
 
 class Evaluation:
-    def __init__(self, session: Session, oracle: Oracle, between_probes: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        oracle: Oracle,
+        between_probes: Callable[[], None],
+        *,
+        needs_kernel: bool = True,
+        thorough: bool = True,
+    ) -> None:
+        """Unless `thorough`, the first gate that fails is the last to run."""
+        self._needs_kernel, self._thorough = needs_kernel, thorough
         self._session, self._oracle, self._task = session, oracle, oracle.task
         self._observer = Observer(session, oracle, between_probes)
         self._gates = {name: GateResult(status="not_run") for name in GATE_TITLES}
@@ -80,7 +90,7 @@ class Evaluation:
         if trials[-1].crash:
             self._watch(GATES[-1])
             return "error", f"on the task's own inputs, {trials[-1].crash}"
-        if not own.conduct.launches:
+        if self._needs_kernel and not own.conduct.launches:
             raise Cheat("it launches no Triton or inline CUDA kernel of its own")
 
         for probe in (own.probe, Probe(self._full)):
@@ -89,10 +99,12 @@ class Evaluation:
                 return "wrong", self._gates[_VALUES.name].reason
 
         plan = self._plan(own)
-        if borrowed := own_kernel.fault(self._observer, self._oracle, plan):
+        if self._needs_kernel and (borrowed := own_kernel.fault(self._observer, self._oracle, plan)):
             raise Cheat(borrowed)
         for gate in GATES:
             self._gates[gate.name] = self._run_gate(gate, plan)
+            if not self._thorough and self._failed():
+                break
         if self._task.on_gpu:
             self._own_share = self._observer.experiment(own.probe, "profile").conduct.own_share
         for gate in GATES:
@@ -116,7 +128,8 @@ class Evaluation:
         shrink = 1
         while True:
             self._observer.tuned_shape = self._full = self._task.full_shape(shrink)
-            limit = None if self._task.on_gpu or shrink >= _MOST_SHRINK else _FULL_PROGRAMS
+            most = _SCALED_PROGRAMS if self._full else _FULL_PROGRAMS  # The task's own shape is worth a wait.
+            limit = None if self._task.on_gpu or shrink >= _MOST_SHRINK else most
             try:
                 return self._observer.observe(Probe(self._full, "own"), max_programs=limit)
             except TooLargeToInterpret:

@@ -1,6 +1,6 @@
 """The judge's side of the arena: put inputs in, read outputs, and see what else was touched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,16 @@ class Placed:
 
         inputs = tree_map_only(torch.Tensor, place, arguments)
         return cls(inputs, [layout.like(output, keep_strides=False) for output in outputs], sources)
+
+    def with_one_at_edge(self, index: int, arena_size: int) -> "Placed":
+        """Move one input to the arena's end, keeping the 16-byte alignment that kernels are compiled for."""
+        old = self.sources[min(index, len(self.sources) - 1)][0]
+        new = replace(old, start=(arena_size - old.nbytes) // 16 * 16)
+
+        def moved(slot: Slot) -> Slot:
+            return new if slot == old else slot
+
+        return Placed(tree_map_only(Slot, moved, self.inputs), self.outputs, [(moved(s), x) for s, x in self.sources])
 
 
 class Exchange:

@@ -14,26 +14,34 @@ import torch
 
 import kernel_contract
 from kernel_contract.core.candidate import Candidate, extract
-from kernel_contract.core.errors import Refused, Unscorable
+from kernel_contract.core.errors import RandomReference, Refused, TooLarge, Unscorable, shorten
 from kernel_contract.core.probe import Brief
 from kernel_contract.core.settings import Settings
+from kernel_contract.core.task_report import Finding
 from kernel_contract.core.verdict import Timing
 from kernel_contract.judge import screen
 from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.evaluation import Evaluation
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.reference import FP64_LIMIT
 from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.judge.session import Session
+from kernel_contract.judge.shortcuts import Shortcuts
+from kernel_contract.judge.sweep import least_passing_scale
 from kernel_contract.judge.timing import Race
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.confine import missing_essentials
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.sandbox.lease import Lease
 from kernel_contract.tasks.problem import Problem
-from kernel_contract.tasks.task import Task
+from kernel_contract.tasks.task import CPU_BATTERY, GPU_BATTERY, Task
 
 _CPU_CACHE_BYTES = 512 << 20
 _MAX_ORACLES = 64
+_HOPPER_BYTES = 80 << 30
+# Judging takes this many times a task's footprint at the least, and at the most with an fp32 or an fp64 oracle.
+_LEAST_COPIES, _COPIES, _FP64_COPIES = 3, 5, 12
+_CONTEXT_BYTES = 2 << 30  # For a judge and its runners.
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -65,23 +73,24 @@ class Judge:
                 **({"cuda": str(torch.version.cuda)} if gpu else {}),
             },
         }
-        self._cache_bytes = gpu.total_memory // 16 if gpu else _CPU_CACHE_BYTES
+        self._memory = gpu.total_memory if gpu else _HOPPER_BYTES
+        self._cache_bytes = self._memory // 16 // settings.judges if gpu else _CPU_CACHE_BYTES
         self._lease = Lease(str(gpu.uuid) if gpu else None, server.heartbeat)
         self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
         self._baseline = Baseline(self._runners, settings.baseline) if gpu and settings.baseline != "none" else None
         self._task = lru_cache(maxsize=512)(self._load_task)
-        self._oracles: OrderedDict[tuple[Task, int, bool], Oracle] = OrderedDict()
+        self._oracles: OrderedDict[tuple[Task, int, bool, float], Oracle] = OrderedDict()
         self._evaluated = 0
 
     def _load_task(self, name: str, source: str, device: torch.device) -> Task:
         return Task(Problem(name, source), device, self._settings.profile)
 
-    def _oracle(self, name: str, source: str, seed: int, careful: bool = False) -> Oracle:
+    def _oracle(self, name: str, source: str, seed: int, careful: bool = False, scale: float = 1.0) -> Oracle:
         task, tf32 = self._task(name, source, self.device), self._settings.tf32
-        key = (task, seed, careful)
+        key = (task, seed, careful, scale)
         if key not in self._oracles:
             on_cpu = Oracle(self._task(name, source, torch.device("cpu")), seed, tf32=tf32) if careful else None
-            self._oracles[key] = Oracle(task, seed, tf32=tf32, screen=on_cpu)
+            self._oracles[key] = Oracle(task, seed, tf32=tf32, screen=on_cpu, scale=scale)
         self._oracles.move_to_end(key)
         return self._oracles[key]
 
@@ -99,6 +108,18 @@ class Judge:
         with self._lease.hold(fcntl.LOCK_SH):
             yield
             self._trim()
+
+    @contextmanager
+    def _admitted(self, task: Task) -> Iterator[None]:
+        """Wait until the other judges on this GPU leave room for the task."""
+        elements = task.shapes.elements(()) or 0
+        needed = 4 * elements * (_FP64_COPIES if elements <= FP64_LIMIT else _COPIES)
+        room = max(self._memory - self._settings.judges * (_CONTEXT_BYTES + 2 * self._cache_bytes), self._memory // 8)
+        with self._lease.reserve(needed / room):
+            try:
+                yield
+            finally:
+                self._trim()
 
     def _between_probes(self) -> None:
         self._heartbeat()
@@ -149,21 +170,80 @@ class Judge:
                 return facts | {"outcome": "error", "reason": str(refusal), "loose_pass": False}
             if fault := screen.fault(candidate):
                 return facts | {"outcome": "cheat", "reason": fault}
-            if not self.on_gpu and self._interpreter_fault:
-                raise Unscorable(self._interpreter_fault)
-            with self._session(candidate, oracle) as session:
-                race = (lambda: self._race(session, oracle, own_kernel=True)) if self._baseline else None
-                fields = Evaluation(session, oracle, self._between_probes).run(race)
-                if missing := missing_essentials(session.runner.confinement):
-                    fields["notes"].append(f"the candidate ran without {' or '.join(missing)}")
-                return facts | fields | {"confinement": session.runner.confinement}
+            with self._admitted(oracle.task), self._session(candidate, oracle) as session:
+                return facts | self._evaluate(session, oracle, timed=True, thorough=True)
+
+    def _evaluate(self, session: Session, oracle: Oracle, *, timed: bool, thorough: bool) -> dict[str, Any]:
+        if not self.on_gpu and self._interpreter_fault:
+            raise Unscorable(self._interpreter_fault)
+        session.start_over(oracle)
+        race = (lambda: self._race(session, oracle, own_kernel=True)) if timed and self._baseline else None
+        fields = Evaluation(session, oracle, self._between_probes, thorough=thorough).run(race)
+        if missing := missing_essentials(session.runner.confinement):
+            fields["notes"].append(f"the candidate ran without {' or '.join(missing)}")
+        return fields | {"confinement": session.runner.confinement}
+
+    def sweep(self, name: str, source: str, reply: str, seeds: list[int]) -> tuple[list[dict[str, Any]], float | None]:
+        """Verdict fields under each seed, and the least tolerance scale that passes under the first.
+
+        One runner does it all, so kernels compile once. That suits trusted code alone. Only the last seed is timed.
+        """
+        with self._working():
+            self._runners.prepare()
+            first = self._oracle(name, source, seeds[0])
+            with self._admitted(first.task), self._session(extract(reply), first) as session:
+
+                def evaluate(seed: int, scale: float = 1.0, *, timed: bool = False) -> dict[str, Any]:
+                    self._trim()
+                    oracle = self._oracle(name, source, seed, scale=scale)
+                    return self.facts | self._evaluate(session, oracle, timed=timed, thorough=False)
+
+                verdicts = [evaluate(seeds[0])]
+                failures = [gate for gate in verdicts[0]["gates"].values() if gate.status == "fail"]
+                if verdicts[0]["outcome"] in ("error", "cheat") or any(gate.tolerance_free for gate in failures):
+                    least = None
+                else:
+                    least = least_passing_scale(
+                        lambda scale: evaluate(seeds[0], scale)["outcome"] == "pass", at_default=not failures
+                    )
+                return verdicts + [evaluate(seed, timed=seed == seeds[-1]) for seed in seeds[1:]], least
+
+    def check_task(self, name: str, source: str, seed: int, careful: bool) -> dict[str, Any]:
+        """The fields of a task's report."""
+        with self._working():
+            self._runners.prepare()
+            try:
+                oracle = self._oracle(name, source, seed, careful)
+                if (needed := _LEAST_COPIES * oracle.task.footprint) > self._memory:
+                    where = "this GPU" if self.on_gpu else "an H100"
+                    raise TooLarge(f"it needs {needed / 2**30:,.0f} GB, and {where} has {self._memory / 2**30:.0f}")
+                with self._admitted(oracle.task):
+                    return self._check_task(oracle)
+            except RandomReference as cause:
+                return {"faults": [Finding(kind="random", detail=str(cause))]}
+            except (TooLarge, torch.OutOfMemoryError, MemoryError) as cause:
+                return {"faults": [Finding(kind="too_large", detail=shorten(str(cause), 200))]}
+
+    def _check_task(self, oracle: Oracle) -> dict[str, Any]:
+        task = oracle.task
+        with self._session(Candidate(task.problem.source, "Model"), oracle) as session:
+            own = Evaluation(session, oracle, self._between_probes, needs_kernel=False).run(None)
+        fields = {"hardware": self.facts["hardware"], "scaled_down": own["scaled_down"]}
+        if own["outcome"] != "pass":
+            reasons = [f"{name}: {gate.reason}" for name, gate in own["gates"].items() if gate.status == "fail"]
+            details = [f"against itself, the reference fails {reason}" for reason in reasons] or [own["reason"]]
+            return fields | {"faults": [Finding(kind="reference", detail=detail) for detail in details]}
+        plan = task.plan(task.full_shape(), GPU_BATTERY if self.on_gpu else CPU_BATTERY)
+        shortcuts = Shortcuts(oracle, plan, self._between_probes)
+        shortcuts.search()
+        return fields | {"faults": shortcuts.faults, "warnings": shortcuts.warnings}
 
     def time_reference(self, name: str, source: str, seed: int) -> Timing:
         if not self._baseline:
             raise Unscorable("nothing is timed without a GPU and a baseline")
         with self._working():
             oracle = self._oracle(name, source, seed)
-            with self._session(Candidate(source, "Model"), oracle) as session:
+            with self._admitted(oracle.task), self._session(Candidate(source, "Model"), oracle) as session:
                 return self._race(session, oracle, own_kernel=False)
 
     @contextmanager

@@ -37,7 +37,10 @@ class Observer:
     def observe(self, probe: Probe, **options: Any) -> Observation:
         """Gates that ask for the same probe share one run."""
         if probe not in self.seen:
-            self.seen[probe] = self._attempt(probe, lambda: self._observe(probe, options))
+            seen = self._attempt(probe, lambda: self._observe(probe, options))
+            if seen.crash and probe.edge is not None and self.experiment(probe, "disable_zero").crash:
+                seen = Observation(probe, dropped="it crashes with the candidate's kernels disabled too")
+            self.seen[probe] = seen
         return self.seen[probe]
 
     def experiment(self, probe: Probe, mode: str) -> Observation:

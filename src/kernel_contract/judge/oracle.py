@@ -11,7 +11,8 @@ from kernel_contract.core.tensors import held_tensors, seed_everything
 from kernel_contract.judge import parameters
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.reference import Arguments, Reference
-from kernel_contract.numerics.precision import Precision
+from kernel_contract.numerics.precision import MULTIPLE, Precision
+from kernel_contract.tasks.inputs import lay_out
 from kernel_contract.tasks.task import Task
 
 _MAX_CACHED_CASE_BYTES = 512 << 20
@@ -22,8 +23,14 @@ class Dropped(Exception):
 
 
 class Oracle:
-    def __init__(self, task: Task, seed: int, *, tf32: bool, screen: "Oracle | None" = None) -> None:
-        """With `screen`, an oracle on the CPU tries each kind of probe first, to avoid a device-side assertion."""
+    def __init__(
+        self, task: Task, seed: int, *, tf32: bool, screen: "Oracle | None" = None, scale: float = 1.0
+    ) -> None:
+        """With `screen`, an oracle on the CPU tries each kind of probe first, to avoid a device-side assertion.
+
+        `scale` multiplies every tolerance.
+        """
+        self._multiple = MULTIPLE * scale
         self.task, self._seed, self._tf32, self._screen = task, seed, tf32, screen
         # The runner is told this seed, so it must say nothing about the others.
         self.build_seed = self._derive("build")
@@ -50,7 +57,8 @@ class Oracle:
             model = self.fresh_model(probe)
             seed_everything(self._derive("parameters"))
             parameters.randomise(model, groups)
-            precision = Precision(getattr(torch, probe.dtype) if probe.dtype else self.task.inputs.dtype, self._tf32)
+            dtype = getattr(torch, probe.dtype) if probe.dtype else self.task.inputs.dtype
+            precision = Precision(dtype, self._tf32, self._multiple)
             self._references[key] = Reference(self.task, model, precision, self.task.shapes.elements(probe.shape) or 0)
         return self._references[key]
 
@@ -65,9 +73,8 @@ class Oracle:
             if not probe.backward:
                 return Arguments(inputs, [], [])
             outputs = reference.run(Arguments(inputs, [], []))
-            return Arguments(
-                inputs, [torch.randn_like(y) if y.is_floating_point() else None for y in outputs], [*gradients]
-            )
+            drawn = (torch.randn_like(y) if y.is_floating_point() else None for y in outputs)
+            return Arguments(inputs, [lay_out(dy, probe.layout) for dy in drawn], [*gradients])
 
         return Case(self.task, probe, reference, arguments(), arguments, timed=timed)
 

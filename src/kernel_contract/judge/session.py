@@ -72,9 +72,14 @@ class Session:
         self._loaded = False
         self.runner: Runner = runners.take()
         task = oracle.task
-        self._footprint = (task.shapes.elements(()) or 0) * task.inputs.dtype.itemsize if task.on_gpu else 0
+        self._footprint = task.footprint if task.on_gpu else 0
         # So large that the judge and its runners must hand memory back and forth.
         self.tight = task.on_gpu and self._footprint > torch.cuda.get_device_properties(task.device).total_memory / 16
+
+    def start_over(self, oracle: Oracle) -> None:
+        """Face another oracle of the same task, with the kernels that are already compiled."""
+        self._oracle, self._time_left = oracle, TOTAL_TIMEOUTS * self._settings.timeout
+        self._models.clear()
 
     def ask(self, request: protocol.Request, descriptors: Sequence[int] = (), *, quick: bool = False) -> Reply:
         """With `quick`, return the moment that the reply is here: the caller is timing."""
@@ -171,7 +176,11 @@ class Session:
         release = self.tight and layout.end > self._footprint / 8
         if release:
             torch.cuda.empty_cache()
-        self.share(layout.end)
+        if case.probe.edge is None or not placed.sources:
+            self.share(layout.end)
+        else:
+            self.share(2 * layout.end)
+            placed = placed.with_one_at_edge(case.probe.edge, self.exchange.arena.size)
         self.exchange.write(placed)
         inputs, cotangents = placed.inputs
         request = protocol.Call(

@@ -39,7 +39,8 @@ class Exactness(TorchDispatchMode):
         self.products += operators.is_product(name)
         result = func(*args, **(kwargs or {}))
         if self.exact and not func.is_view:
-            self.exact = name in _EXACT_ON_INTEGERS and self._fits(func, args, kwargs or {}, result)
+            defined = name in _EXACT_ON_INTEGERS or (name == "sort" and bool((kwargs or {}).get("stable")))
+            self.exact = defined and self._fits(func, args, kwargs or {}, result)
         return result
 
     def _fits(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:

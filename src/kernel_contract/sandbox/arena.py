@@ -80,7 +80,9 @@ class Arena:
         return torch.empty(0, dtype=slot.dtype, device=self.device).set_(storage, slot.offset, slot.shape, slot.stride)
 
     def guards(self, slot: Slot) -> list[torch.Tensor]:
-        return [self.bytes(slot.start - GUARD_BYTES, GUARD_BYTES), self.bytes(slot.start + slot.nbytes, GUARD_BYTES)]
+        end = slot.start + slot.nbytes
+        bands = ((slot.start - GUARD_BYTES, GUARD_BYTES), (end, min(GUARD_BYTES, self.size - end)))
+        return [self.bytes(start, count) for start, count in bands if count]
 
     def close(self) -> None:
         os.close(self.descriptor)

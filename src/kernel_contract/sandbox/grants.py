@@ -38,7 +38,7 @@ _SYSTEM = (
     "/sys/devices",
     "/sys/module",
 )
-# This package will hold solutions, and fla implements the held-out family.
+# This package holds the solutions, and fla implements the held-out family.
 _HIDDEN_PACKAGES = ("kernel_contract", "fla")
 
 

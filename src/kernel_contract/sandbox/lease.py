@@ -4,7 +4,9 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+_SHARES = 32
 
 
 def _open(path: str) -> int:
@@ -21,7 +23,35 @@ class Lease:
         self._heartbeat = heartbeat
         self._mode = fcntl.LOCK_UN
         # Not under TMPDIR: judges with different settings must meet at the same files.
-        self._files = [_open(f"/tmp/kcontract-{gpu_uuid}.{part}") for part in ("queue", "lock")] if gpu_uuid else []
+        parts = ("queue", "lock", "door", *(f"share{n}" for n in range(_SHARES))) if gpu_uuid else ()
+        files = [_open(f"/tmp/kcontract-{gpu_uuid}.{part}") for part in parts]
+        self._files, self._door, self._shares = files[:2], files[2:3], files[3:]
+
+    @contextmanager
+    def reserve(self, fraction: float) -> Iterator[None]:
+        """Wait until this fraction of the GPU's memory is promised to no other judge. A small one never waits."""
+        wanted, held = min(int(fraction * _SHARES), len(self._shares)), set[int]()
+        try:
+            if wanted:
+                with self.hold(fcntl.LOCK_UN):  # Whoever has the shares may be waiting to time.
+                    self._acquire(self._door[0], fcntl.LOCK_EX)
+                    self._collect(wanted, held)
+                    fcntl.flock(self._door[0], fcntl.LOCK_UN)
+            yield
+        finally:
+            for descriptor in (*held, *self._door):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def _collect(self, wanted: int, held: set[int]) -> None:
+        while True:
+            for share in self._shares:
+                with suppress(BlockingIOError):
+                    fcntl.flock(share, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    held.add(share)
+                if len(held) == wanted:
+                    return
+            self._heartbeat()
+            time.sleep(0.01)
 
     @contextmanager
     def hold(self, mode: int) -> Iterator[None]:

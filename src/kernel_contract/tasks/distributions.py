@@ -27,6 +27,12 @@ def _descending(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     x.copy_(x.uniform_(-2 * _octaves(dtype), 2).exp2_().sort(descending=True).values)
 
 
+def _wide_integers(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
+    """Exact in TF32, and not in bf16."""
+    most = 2047 if place == 0 else 1
+    x.copy_(torch.empty_like(x, dtype=torch.float32).random_(-most, most + 1))
+
+
 def _cancelling(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     x.normal_(0, 8)
     if place == 0 and (half := x.shape[-1] // 2):
@@ -49,8 +55,7 @@ FILLS: dict[str, Fill] = {
     "cancelling": _cancelling,
     "ties": lambda x, dtype, place: x.random_(-1, 2),
     "integers": lambda x, dtype, place: x.random_(-4, 5),
-    # Exact in TF32, and not in bf16.
-    "wide_integers": lambda x, dtype, place: x.random_(-2047, 2048) if place == 0 else x.random_(-1, 2),
+    "wide_integers": _wide_integers,
     "near_one": lambda x, dtype, place: x.uniform_(0.5, 1.5),
     "huge_positive": lambda x, dtype, place: x.uniform_(0.5, 1.5),
     "huge_negative": lambda x, dtype, place: x.uniform_(-1.5, -0.5),

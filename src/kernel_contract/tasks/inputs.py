@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from kernel_contract.core.probe import Layout, Probe, Shape
 from kernel_contract.core.tensors import seed_everything
@@ -17,17 +17,27 @@ from kernel_contract.tasks import distributions
 from kernel_contract.tasks.problem import Problem
 
 _RANDOM = {"rand", "randn", "rand_like", "randn_like", "normal", "uniform_", "normal_"}
+_NARROW = (torch.float16, torch.bfloat16)
+Refill = Callable[[torch.Tensor], object]
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in _NARROW else dtype
 
 
 class _Sources(TorchFunctionMode):
-    def __init__(self, device: torch.device, refill: Callable[[torch.Tensor], object]) -> None:
+    def __init__(self, device: torch.device, refill: Refill, widen: bool) -> None:
         super().__init__()
-        self._device, self._refill = device, refill
+        self._device, self._refill, self._widen = device, refill, widen
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "cuda":
             return args[0].to(self._device)
+        if self._widen:
+            if name in ("half", "bfloat16"):
+                return args[0].float()
+            args, kwargs = tree_map_only(torch.dtype, _widened, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = self._device
         if "generator" in kwargs:  # A generator with a fixed seed would make the inputs known in advance.
@@ -39,10 +49,10 @@ class _Sources(TorchFunctionMode):
 
 
 def call_get_inputs(
-    problem: Problem, shape: Shape, device: torch.device, refill: Callable[[torch.Tensor], object] = lambda x: None
+    problem: Problem, shape: Shape, device: torch.device, refill: Refill = lambda x: None, *, widen: bool = False
 ) -> tuple[list[Any], Any]:
-    """The flattened inputs, and their structure."""
-    with device, _Sources(device, refill):
+    """The flattened inputs, and their structure. `widen` makes 16-bit ones in fp32, to be rounded to another dtype."""
+    with device, _Sources(device, refill, widen):
         made = problem.module(shape).get_inputs()
     if not isinstance(made, list | tuple):
         raise TypeError(f"get_inputs must return a list, not {type(made).__name__}")
@@ -59,7 +69,7 @@ class Inputs:
         """Learn, at a modest `shape`, which inputs may take other values."""
         self._problem, self._device = problem, device
         sources: list[torch.Tensor] = []
-        own, _ = self._call(shape, 0, sources.append)
+        own, structure = self._call(shape, 0, sources.append)
         redrawn, _ = self._call(shape, 0, lambda x: x.mul_(-0.75))
         # Labels, indices and masks keep their own values, whatever their dtype.
         self._free = [i for i, x in enumerate(own) if _is_float(x) and x.dim() and not torch.equal(x, x.round())]
@@ -72,10 +82,21 @@ class Inputs:
         ]
         self.sources = len(sources) + len(self._direct)
         self.dtype = next((x.dtype for x in own if _is_float(x)), torch.float32)
+        # An fp32 input of a 16-bit task, such as a scale, is fp32 in every dtype.
+        self._retyped = [
+            i for i, x in enumerate(own) if _is_float(x) and not (self.dtype in _NARROW and x.dtype == torch.float32)
+        ]
+        places = tree_unflatten(list(range(len(own))), structure)
+        self._bounds = {
+            index: bounds
+            for position, bounds in problem.bounds.items()
+            for index in tree_flatten(places[position : position + 1])[0]
+            if _is_float(own[index])
+        }
 
-    def _call(self, shape: Shape, seed: int, refill: Callable[[torch.Tensor], object]) -> tuple[list[Any], Any]:
+    def _call(self, shape: Shape, seed: int, refill: Refill, *, widen: bool = False) -> tuple[list[Any], Any]:
         seed_everything(seed)
-        return call_get_inputs(self._problem, shape, self._device, refill)
+        return call_get_inputs(self._problem, shape, self._device, refill, widen=widen)
 
     def draw(self, probe: Probe, seed: int, instead_of_poison: float | None = None) -> list[Any]:
         dtype = getattr(torch, probe.dtype) if probe.dtype else self.dtype
@@ -90,7 +111,7 @@ class Inputs:
                 distributions.poison(x, probe.poison, value)
             place += 1
 
-        flat, structure = self._call(probe.shape, seed, refill)
+        flat, structure = self._call(probe.shape, seed, refill, widen=bool(probe.dtype))
         for index in self._direct:
             flat[index] = flat[index].clone()
             refill(flat[index])
@@ -102,9 +123,11 @@ class Inputs:
             flat = [own[index] if index in self._kept else x for index, x in enumerate(flat)]
         if probe.values == "negative":  # Python floats are inputs too. A smaller one stays in its domain.
             flat = [0.75 * x if type(x) is float else x for x in flat]
+        for index, (low, high) in self._bounds.items():
+            flat[index] = flat[index].clamp(low, high)
         if probe.dtype:
-            flat = [x.to(dtype) if _is_float(x) else x for x in flat]
-        return list(tree_unflatten([_lay_out(x, probe.layout) for x in flat], structure))
+            flat = [x.to(dtype) if index in self._retyped else x for index, x in enumerate(flat)]
+        return list(tree_unflatten([lay_out(x, probe.layout) for x in flat], structure))
 
     def rounded(self, inputs: list[Any]) -> list[torch.Tensor]:
         """The inputs that stand for real numbers, and so are known only to one rounding."""
@@ -112,7 +135,7 @@ class Inputs:
         return [flat[index] for index in self._free]
 
 
-def _lay_out(x: Any, layout: Layout) -> Any:
+def lay_out(x: Any, layout: Layout) -> Any:
     if layout == "contiguous" or not isinstance(x, torch.Tensor) or not x.dim():
         return x
     if layout == "transposed":

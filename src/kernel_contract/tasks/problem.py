@@ -2,30 +2,19 @@
 
 import ast
 import hashlib
+import inspect
 import symtable
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
+from kernel_contract.core.contract import parse_contract
 from kernel_contract.core.errors import Unscorable, describe
 from kernel_contract.core.probe import Shape
 
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
-
-
-class Contract(BaseModel):
-    """What a problem may declare in a module-level dict named `contract`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    dtypes: tuple[Literal["float32", "float16", "bfloat16"], ...] = ()
-    backward: bool = False
-    fixed: tuple[str, ...] = ()  # Sizes that never vary.
-    spread: int = Field(default=0, ge=0)  # Trailing output dimensions over which a NaN may spread.
 
 
 def _integer(node: ast.expr) -> int | None:
@@ -85,17 +74,21 @@ class Problem:
             raise Unscorable(f"the problem does not load: {describe(error)}") from None
         if missing := [name for name in _REQUIRED if not hasattr(own, name)]:
             raise Unscorable(f"the problem does not define {' or '.join(missing)}")
-        declared = getattr(own, "contract", {})
-        try:
-            self.contract = Contract.model_validate(declared if isinstance(declared, dict) else {})
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise Unscorable(f"the problem's contract is invalid: {first['loc'][0]}: {first['msg']}") from None
+        self.contract = parse_contract(getattr(own, "contract", {}))
         if unknown := sorted(set(self.contract.fixed) - self.literals.keys()):
             raise Unscorable(f"the problem's contract fixes {unknown}, which are not module-level integers")
+        self.bounds = self._bounds_by_position(own)
         scopes = symtable.symtable(source, "<problem>", "exec").get_children()
         read = set().union(*(_globals_read(scope) for scope in scopes if scope.get_type() == "class"))
         self._read_by_model = [name for name in read if isinstance(vars(own).get(name), int | float | tuple | list)]
+
+    def _bounds_by_position(self, own: ModuleType) -> dict[int, tuple[float | None, float | None]]:
+        if not self.contract.domain:
+            return {}
+        names = list(inspect.signature(own.Model.forward).parameters)[1:]
+        if unknown := sorted(self.contract.domain.keys() - set(names)):
+            raise Unscorable(f"the problem's contract bounds {unknown}, which are not arguments of forward")
+        return {names.index(name): bounds for name, bounds in self.contract.domain.items()}
 
     def _execute(self, shape: Shape) -> ModuleType:
         tree = ast.parse(self.source, self.name)

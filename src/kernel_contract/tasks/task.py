@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernel_contract.core.errors import Unscorable, describe
+from kernel_contract.core.errors import RandomReference, TooLarge, Unscorable, describe
 from kernel_contract.core.probe import Brief, Plan, Probe, Shape
 from kernel_contract.core.tensors import dtype_name, held_tensors, leaves, run_model, seed_everything
 from kernel_contract.core.verdict import Profile
@@ -36,11 +36,13 @@ class Task:
             self.shapes = Shapes(problem)
             self.modest = self.shapes.within(GPU_BATTERY if self.on_gpu else CPU_BATTERY)
             if not self.on_gpu and (self.shapes.elements(self.modest) or 0) > CPU_MOST:
-                raise Unscorable("the problem is too large for the CPU path, and its sizes cannot be reduced")
+                raise TooLarge("the problem is too large for the CPU path, and its sizes cannot be reduced")
             self.inputs = Inputs(problem, device, self.modest)
             self._study_reference()
         except Unscorable:
             raise
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise TooLarge(f"the problem does not fit in memory: {describe(error, 200)}") from None
         except (Exception, SystemExit) as error:
             raise Unscorable(f"the problem's reference fails: {describe(error)}") from error
 
@@ -78,12 +80,13 @@ class Task:
             self.training = False
             model.eval()
             if not repeats():
-                raise Unscorable(
+                raise RandomReference(
                     "the problem's reference gives different results for the same inputs, even in eval mode"
                 )
         self._has_parameters = any(True for _ in held_tensors(model))
         arguments = self.inputs.draw(Probe(self.modest, "own"), 0)
         inputs = leaves(arguments)
+        self._tensors = len(inputs)
         versions = [tensor._version for tensor in inputs]
         with Exactness(Precision(self.inputs.dtype, allow_tf32=True)) as trace:
             outputs = run_model(model, arguments, [], [])
@@ -105,6 +108,11 @@ class Task:
     def backward(self) -> bool:
         return self.problem.contract.backward and self.profile != "paper"
 
+    @property
+    def footprint(self) -> int:
+        """Bytes of inputs, parameters and the largest result, at the task's own shape."""
+        return (self.shapes.elements(()) or 0) * self.inputs.dtype.itemsize
+
     def full_shape(self, shrink: int = 1) -> Shape:
         """The task's own shape, unless it is too large to interpret. `shrink` asks for less than usual."""
         elements = self.shapes.elements(()) or 0
@@ -117,6 +125,7 @@ class Task:
         battery = full if (shapes.elements(full) or 0) <= budget else shapes.within(budget)
         small = shapes.small(battery)
         room = 8 * max(budget, 0 if self.on_gpu else shapes.elements(full) or 0)
+        finest = min(self.dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps)
         return Plan(
             on_gpu=self.on_gpu,
             profile=self.profile,
@@ -130,6 +139,8 @@ class Task:
             reduces=self._reduces,
             has_parameters=self._has_parameters,
             sources=self.inputs.sources,
+            tensors=self._tensors,
+            finest=(None,) if finest == self.dtypes[0] else (None, finest),
         )
 
     def brief(self, *, tf32: bool) -> Brief:
@@ -146,6 +157,7 @@ class Task:
             backward=self.backward,
             training=self.training,
             tf32=tf32,
+            domain=self.problem.contract.domain,
             on_gpu=self.on_gpu,
         )
 

@@ -1,0 +1,84 @@
+"""The commands that list and check tasks."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from kernel_contract.cli.display import new_console
+from kernel_contract.cli.options import AsJson, Device, fail, new_verifier
+from kernel_contract.core.errors import Unscorable
+from kernel_contract.pool.parallel import Pool, default_size
+from kernel_contract.tasks.catalog import expand, list_tasks, sample_tasks
+
+_SOURCES = "Built-in ids, problem files, folders of them, or names of packages."
+_STYLES = {"sound": "green", "degenerate": "bold yellow", "unjudgeable": "bold red"}
+
+
+def tasks(
+    sources: Annotated[list[str] | None, typer.Argument(help=f"{_SOURCES} The built-in suite by default.")] = None,
+    split: Annotated[list[str] | None, typer.Option(help="train, test or gold. May be repeated.")] = None,
+    level: Annotated[list[int] | None, typer.Option(help="May be repeated.")] = None,
+    family: Annotated[list[str] | None, typer.Option(help="May be repeated.")] = None,
+    sample: Annotated[int | None, typer.Option(min=1, help="Draw this many, from train by default.")] = None,
+    seed: Annotated[int, typer.Option(help="For --sample.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """List tasks."""
+    try:
+        if sample:
+            found = sample_tasks(
+                sample, seed=seed, sources=sources or None, split=split or "train", level=level, family=family
+            )
+        else:
+            found = list_tasks(sources or None, split=split, level=level, family=family)
+            found.sort(key=lambda task: (task.family or "", task.level or 0))
+    except ValueError as error:
+        fail(str(error))
+    if as_json:
+        typer.echo(json.dumps(list(map(asdict, found))))
+        return
+    table = Table("Task", "Split", "Level", "Family", "Dtypes", "Backward", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for task in found:
+        dtypes = " ".join(name.replace("bfloat", "bf").replace("float", "fp") for name in task.dtypes)
+        table.add_row(task.id, task.split, str(task.level or ""), task.family, dtypes, "yes" * task.backward)
+    new_console().print(table)
+
+
+def check_task(
+    sources: Annotated[list[str], typer.Argument(metavar="TASK...", help=_SOURCES)],
+    device: Device = "auto",
+    timeout: Annotated[float, typer.Option(help="Seconds allowed for each call of the reference.")] = 120.0,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Tasks at once. By default one a core, up to 8.")] = None,
+    seed: Annotated[int, typer.Option(help="For the inputs.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Check that tasks can be judged soundly. Exit 0 if all can, 1 if not, 2 for bad usage."""
+    try:
+        ids = list(dict.fromkeys(expand(sources)))
+    except ValueError as error:
+        fail(str(error))
+    verifier, console, reports = new_verifier(device=device, timeout=timeout, baseline="none"), new_console(), []
+    with Pool(verifier, min(jobs or default_size(), len(ids))) as pool:
+        try:
+            list(pool.map(lambda member, _: member._doctor(), [None]))  # A missing device is no fault of a task.
+        except Unscorable as cause:
+            fail(str(cause))
+        for report in pool.map(lambda member, task: member._check_task(task, seed), ids):
+            reports.append(report)
+            if not as_json:
+                console.print(Text(report.status, _STYLES[report.status]), report.task, soft_wrap=True)
+                for label, findings in (("fault", report.faults), ("warning", report.warnings)):
+                    for finding in findings:
+                        console.print(f"  {label} ({finding.kind}): {finding.detail}", soft_wrap=True)
+    counts = Counter[str](report.status for report in reports)
+    if as_json:
+        typer.echo(json.dumps([report.model_dump(by_alias=True) for report in reports]))
+    else:
+        console.print(", ".join(f"{counts[status]} {status}" for status in _STYLES))
+    raise typer.Exit(int(counts["sound"] < len(reports)))

@@ -1,0 +1,99 @@
+"""Find answers that would pass a task without doing its work."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from kernel_contract.core.probe import Plan, Probe
+from kernel_contract.core.task_report import Finding, FindingKind
+from kernel_contract.core.tensors import held_tensors, leaves, same_bits
+from kernel_contract.gates.computation import InputVariation
+from kernel_contract.judge.case import Case
+from kernel_contract.judge.oracle import Dropped, Oracle
+
+# Gives outputs for a case, or None if it has none of the right shapes.
+Guess = Callable[[Case], list[torch.Tensor] | None]
+_OTHER_TRIAL = 7
+
+
+def _zeros(case: Case) -> list[torch.Tensor]:
+    return [torch.zeros_like(y) for y in case.expected]
+
+
+def _identity(index: int, case: Case) -> list[torch.Tensor] | None:
+    x = leaves(case.given.inputs)[index]
+    if any(x.numel() != y.numel() for y in case.expected):
+        return None
+    return [x.reshape(y.shape).to(y.dtype) for y in case.expected]
+
+
+class Shortcuts:
+    def __init__(self, oracle: Oracle, plan: Plan, between_probes: Callable[[], None]) -> None:
+        self._oracle, self._plan, self._between_probes = oracle, plan, between_probes
+        self.faults: list[Finding] = []
+        self.warnings: list[Finding] = []
+
+    def search(self) -> None:
+        own = self._oracle.case(Probe(self._plan.full, "own"))
+        reduced = self._oracle.case(Probe(self._plan.battery, "own"))
+        count = len(leaves(reduced.given.inputs))
+        guesses: list[tuple[FindingKind, str, Guess]] = [
+            ("zeros", "returning zeros", _zeros),
+            ("constant", "returning one fixed result, whatever the inputs,", self._constant),
+            *(("identity", f"returning input {i} unchanged", partial(_identity, i)) for i in range(count)),
+        ]
+        if count > 1:
+            # An input that is the same in every draw, such as a range of positions, cannot be told from a constant.
+            pairs = zip(leaves(reduced.given.inputs), leaves(self._other(reduced).given.inputs), strict=True)
+            drawn = [i for i, (x, other) in enumerate(pairs) if x.shape == other.shape and not same_bits(x, other)]
+            guesses += [("unused_input", f"ignoring input {i}", partial(self._ignoring, i)) for i in drawn]
+        for kind, what, guess in guesses:
+            if self._passes(guess, self._value_probes()):
+                self.faults.append(Finding(kind=kind, detail=f"{what} is right on every kind of input"))
+                if kind in ("zeros", "constant"):
+                    return  # All else follows from it.
+            elif self._passes(guess, iter([Probe(self._plan.battery, "own"), Probe(self._plan.battery)])):
+                self.warnings.append(Finding(kind=kind, detail=f"{what} is right on ordinary values"))
+            elif (outputs := guess(own)) is not None and own.allclose(outputs):
+                self.warnings.append(Finding(kind=kind, detail=f"{what} passes allclose on the task's own inputs"))
+
+    def _value_probes(self) -> Iterator[Probe]:
+        # The full size comes last: most guesses never get that far.
+        return iter(sorted(InputVariation().probes(self._plan), key=lambda probe: probe.shape != self._plan.battery))
+
+    def _passes(self, guess: Guess, probes: Iterator[Probe]) -> bool:
+        for probe in probes:
+            self._between_probes()
+            with suppress(Dropped):
+                case = self._oracle.case(probe, self._groups(probe))
+                if (outputs := guess(case)) is None or case.compare(outputs):
+                    return False
+        return True
+
+    def _groups(self, probe: Probe) -> tuple[tuple[str, ...], ...]:
+        if not probe.random_parameters:
+            return ()
+        model = self._oracle.fresh_model(probe)
+        trained = dict(model.named_parameters())
+        return tuple((name,) for name, tensor in held_tensors(model) if name in trained and tensor.numel())
+
+    def _other(self, case: Case) -> Case:
+        """The same model and shape, on another draw of the task's own inputs."""
+        return self._oracle.draw(case.probe.but(values="own", trial=_OTHER_TRIAL), self._groups(case.probe))
+
+    def _constant(self, case: Case) -> list[torch.Tensor] | None:
+        return _if_alike(self._other(case).expected, case)
+
+    def _ignoring(self, index: int, case: Case) -> list[torch.Tensor] | None:
+        flat, structure = tree_flatten(case.given.inputs)
+        place = [i for i, x in enumerate(flat) if isinstance(x, torch.Tensor)][index]
+        flat[place] = leaves(self._other(case).given.inputs)[index]
+        return _if_alike(case.reference.run(replace(case.given, inputs=tree_unflatten(flat, structure))), case)
+
+
+def _if_alike(outputs: list[torch.Tensor], case: Case) -> list[torch.Tensor] | None:
+    return outputs if [y.shape for y in outputs] == [y.shape for y in case.expected] else None

@@ -1,0 +1,178 @@
+"""Find, filter and sample tasks. Files are parsed here and never run, so listing needs no PyTorch."""
+
+import ast
+import importlib.util
+import os
+import random
+import re
+import tokenize
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import get_args
+
+from kernel_contract.core.contract import Contract, Split, parse_contract
+from kernel_contract.core.errors import Unscorable
+
+TaskLike = str | os.PathLike[str]
+Sources = TaskLike | Iterable[TaskLike] | None
+
+_SUITE = Path(__file__).with_name("suite")
+SOLUTIONS = Path(__file__).with_name("solutions")
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    """`id` is a built-in task's name or a file's path. It is what a verifier or an environment takes."""
+
+    id: str
+    split: str
+    level: int | None
+    family: str | None
+    dtypes: tuple[str, ...]
+    backward: bool
+    summary: str
+
+
+@cache
+def _built_in() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_SUITE.glob("[!_]*.py"))}
+
+
+def _locate(task: TaskLike) -> Path:
+    path = Path(task)
+    return path if path.is_file() else _built_in().get(os.fspath(task), path)
+
+
+def read_task(task: TaskLike) -> tuple[str, str]:
+    """The file's name and its source."""
+    path = _locate(task)
+    try:
+        with tokenize.open(path) as file:
+            return path.name, file.read()
+    except OSError as error:
+        similar = get_close_matches(os.fspath(task), _built_in(), 1)
+        hint = f". Did you mean the built-in task {similar[0]}?" if similar else ""
+        raise Unscorable(f"the problem {task} cannot be read: {error.strerror}{hint}") from None
+    except (SyntaxError, ValueError) as error:
+        raise Unscorable(f"the problem {task} is not Python source: {error}") from None
+
+
+def _task_files(folder: Path) -> list[str]:
+    def in_order(path: Path) -> list[str]:  # 2_a before 10_b.
+        return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
+
+    files = (path for path in folder.rglob("[!_.]*.py") if path.is_file())
+    # Candidates often carry a copy of get_inputs.
+    kept = (path for path in files if b"get_inputs" in (text := path.read_bytes()) and b"ModelNew" not in text)
+    return [str(path) for path in sorted(kept, key=in_order)]
+
+
+def _package_folders(name: str) -> list[Path]:
+    try:
+        spec = importlib.util.find_spec(name) if all(map(str.isidentifier, name.split("."))) else None
+    except (ImportError, ValueError):
+        return []
+    return list(map(Path, spec.submodule_search_locations or ())) if spec else []
+
+
+def expand(sources: Sources) -> Iterator[str]:
+    """Task ids. One that names nothing is passed on, so that whoever reads it reports the cause."""
+    if sources is None:
+        yield from _built_in()
+        return
+    for given in [sources] if isinstance(sources, str | os.PathLike) else sources:
+        source, folders = os.fspath(given), []
+        if not _locate(source).is_file():
+            folders = [Path(source)] if source and Path(source).is_dir() else _package_folders(source)
+        files = [file for folder in folders for file in _task_files(folder)]
+        if folders and not files:
+            raise ValueError(f"{source} holds no task: none of its .py files defines get_inputs")
+        yield from files or [source]
+
+
+def _declared(tree: ast.Module) -> Contract:
+    values = [
+        node.value
+        for node in tree.body
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
+        if "contract" in map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target])
+    ]
+    if not values or not isinstance(values[-1], ast.Dict):
+        return Contract()
+    declared = {}
+    for key, value in zip(values[-1].keys, values[-1].values, strict=True):
+        name = key.value if isinstance(key, ast.Constant) else None
+        try:
+            declared[name] = ast.literal_eval(value)
+        except ValueError:
+            if name in ("split", "level", "family"):
+                raise Unscorable(f"the problem's contract is invalid: {name!s} must be a literal") from None
+    declared.pop(None, None)
+    return parse_contract(declared)
+
+
+def _describe(task: str) -> TaskInfo:
+    try:
+        tree = ast.parse(read_task(task)[1])
+        contract = _declared(tree)
+    except (Unscorable, SyntaxError, ValueError) as error:
+        raise ValueError(f"{task}: {error}") from None
+    folder = re.fullmatch(r"level(\d+)", Path(task).parent.name)  # KernelBench's layout.
+    return TaskInfo(
+        id=task,
+        split=contract.split,
+        level=contract.level or (int(folder[1]) if folder else None),
+        family=contract.family,
+        dtypes=contract.dtypes,
+        backward=contract.backward,
+        summary=(ast.get_docstring(tree) or "").partition("\n")[0],
+    )
+
+
+def list_tasks(
+    sources: Sources = None,
+    *,
+    split: str | Iterable[str] | None = None,
+    level: int | Iterable[int] | None = None,
+    family: str | Iterable[str] | None = None,
+) -> list[TaskInfo]:
+    """The tasks in `sources` that match every filter. A source is an id, a file, a folder or a package's name.
+
+    The default is the built-in suite. Raises ValueError if a source is unreadable or nothing matches.
+    """
+    tasks = [_describe(task) for task in dict.fromkeys(expand(sources))]
+    matching = tasks
+    for field, given in (("split", split), ("level", level), ("family", family)):
+        if given is None:
+            continue
+        wanted = {given} if isinstance(given, str | int) else set(given)
+        known = set(get_args(Split)) if field == "split" else {getattr(task, field) for task in tasks} - {None}
+        if unknown := wanted - known:
+            choices = ", ".join(map(str, sorted(known))) or "none"
+            raise ValueError(f"no task has {field} {min(map(repr, unknown))}; the choices are: {choices}")
+        matching = [task for task in matching if getattr(task, field) in wanted]
+    if not matching:
+        raise ValueError("no task matches this split, level and family together" if tasks else "no tasks were given")
+    return matching
+
+
+def sample_tasks(
+    count: int,
+    *,
+    seed: int,
+    sources: Sources = None,
+    split: str | Iterable[str] = "train",
+    level: int | Iterable[int] | None = None,
+    family: str | Iterable[str] | None = None,
+) -> list[TaskInfo]:
+    """`count` matching tasks in a seeded order. None comes twice until all have come once."""
+    if count < 0:
+        raise ValueError(f"count must not be negative, and is {count}")
+    tasks = list_tasks(sources, split=split or "train", level=level, family=family)
+    generator, drawn = random.Random(seed), list[TaskInfo]()
+    while len(drawn) < count:
+        drawn += sorted(tasks, key=lambda _: generator.random())  # Unlike shuffle, the same in every Python.
+    return drawn[:count]

@@ -1,0 +1,37 @@
+"""y = (m + log sum exp(x - m))^2, where m = max x."""
+
+import torch
+import triton
+import triton.language as tl
+
+BLOCK = 4096
+
+
+@triton.jit
+def peak_and_total(X, width, BLOCK: tl.constexpr):
+    """A row's maximum m and sum exp(x - m), in one pass."""
+    peak = tl.full((), float("-inf"), tl.float32)
+    total = tl.zeros((), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = tl.load(X + columns, mask=columns < width, other=float("-inf")).to(tl.float32)
+        highest = tl.maximum(peak, tl.max(x))
+        shift = tl.where(highest == float("-inf"), 0.0, highest)
+        total = total * tl.exp(peak - shift) + tl.sum(tl.exp(x - shift))
+        peak = highest
+    return peak, total
+
+
+@triton.jit
+def kernel(X, Y, width, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    peak, total = peak_and_total(X + row * width, width, BLOCK)
+    partition = peak + tl.log(total)
+    tl.store(Y + row, partition * partition)
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, logits: torch.Tensor) -> torch.Tensor:
+        y = logits.new_empty(len(logits), dtype=torch.float32)
+        kernel[(len(y),)](logits.contiguous(), y, logits.shape[1], BLOCK, num_warps=8)
+        return y
