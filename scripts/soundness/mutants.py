@@ -6,11 +6,11 @@ An operator takes the tree and yields its sites. A site is a list of (node, new 
 import ast
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-Site = list[tuple[ast.AST, str]]
+Site = Sequence[tuple[ast.AST, str]]
 text = ast.unparse
 
 

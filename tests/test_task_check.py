@@ -1,0 +1,60 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+
+def problem(body, inputs="torch.randn(rows, width)", arguments="x", sizes="8, 64"):
+    return f"""
+import torch
+rows, width = {sizes}
+class Model(torch.nn.Module):
+    def forward(self, {arguments}):
+        return {body}
+def get_inputs():
+    return [{inputs}]
+def get_init_inputs():
+    return []
+"""
+
+
+PAIR = {"inputs": "torch.randn(rows, width), torch.randn(rows, 1)", "arguments": "x, y"}
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "kind"),
+    [
+        (problem("(x - x.mean(1, keepdim=True)).mean(1)"), "degenerate", "zeros"),
+        (problem("x.sum(1, keepdim=True).softmax(1)"), "degenerate", "constant"),
+        (problem("x.relu() - (-x).relu()"), "degenerate", "identity"),
+        (problem("(x + y).softmax(1)", **PAIR), "degenerate", "unused_input"),
+        (problem("x + torch.rand_like(x)"), "unjudgeable", "random"),
+        (problem("x.exp()", sizes="2**20, 2**20"), "unjudgeable", "too_large"),
+        (problem("x @ x"), "unjudgeable", "broken"),
+        (
+            problem("vars(self).setdefault(str((x.shape, x.dtype)), torch.empty(x.shape).to(x)).copy_(x.exp())"),
+            "unjudgeable",
+            "reference",
+        ),
+    ],
+    ids=lambda value: value if len(value) < 20 else "",
+)
+def test_an_unsound_task_is_flagged(verifier, write, source, status, kind):
+    report = verifier._check_task(write(source), 0)
+    assert (report.status, {fault.kind for fault in report.faults}) == (status, {kind}), report
+
+
+def test_a_shortcut_that_only_fools_allclose_is_a_warning(verifier, write):
+    report = verifier._check_task(write(problem("x.relu()", "torch.rand(rows, width)")), 0)
+    assert (report.status, [warning.kind for warning in report.warnings]) == ("sound", ["identity"])
+
+
+def test_the_command_reports_each_task_and_fails_if_one_is_unsound(write):
+    def run(*tasks):
+        command = [sys.executable, "-m", "kernel_contract", "check-task", *tasks, "--json", "--jobs", "1"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        return done.returncode, [report["status"] for report in json.loads(done.stdout)]
+
+    assert run("swiglu") == (0, ["sound"])
+    assert run("missing.py", write(problem("x * y", **PAIR))) == (1, ["unjudgeable", "sound"])
