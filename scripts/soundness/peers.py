@@ -28,7 +28,7 @@ from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.sweep import least_passing_scale
 from kernel_contract.tasks.catalog import read_task
 from kernel_contract.tasks.problem import Problem
-from kernel_contract.tasks.task import CPU_BATTERY, GPU_BATTERY, Task
+from kernel_contract.tasks.task import Task
 
 # Inductor leaves the work of these families to cuBLAS and cuDNN.
 LIBRARY_FAMILIES = ("matmul", "attention", "convolution")
@@ -73,7 +73,7 @@ def compiled(model: Any) -> Any:
 
 def judge(name: str, peer: str, device: str) -> dict[str, Any]:
     task = Task(Problem(*read_task(name)), choose_device(device), "contract")
-    plan = task.plan(task.full_shape(), GPU_BATTERY if task.on_gpu else CPU_BATTERY)
+    plan = task.plan(task.full_shape(), task.battery)
     form = Form(LIGER[name] if peer == "liger" else compiled(task.build((), None, 0)))
 
     def fault(oracle: Oracle, probe: Probe) -> str | None:
@@ -84,6 +84,8 @@ def judge(name: str, peer: str, device: str) -> dict[str, Any]:
             return None
         mismatch = case.compare([y.to(want.dtype).contiguous() for y, want in zip(outputs, case.expected, strict=True)])
         oracle.forget_cases()
+        if probe.shape == plan.full:
+            torch.cuda.empty_cache()
         if mismatch is None:
             return None
         found = f"{mismatch.got:.6g} for {mismatch.expected:.6g}"

@@ -13,8 +13,17 @@ class TooLarge(Unscorable):
     pass
 
 
+class Crowded(Exception):
+    """GPU memory ran out while other judges were at work, so nobody is to blame yet."""
+
+
 class Refused(Exception):
     """The reply holds nothing that can be run."""
+
+
+def about_memory(message: str) -> bool:
+    """CUDA and its libraries report a full GPU as plain errors. Only ever a reason to try again."""
+    return "out of memory" in message or "ALLOC_FAILED" in message
 
 
 def describe(error: BaseException, limit: int = 600) -> str:

@@ -39,12 +39,13 @@ class Gradients(Gate):
     def probes(self, plan: Plan) -> Iterator[Probe]:
         base = Probe(plan.battery, backward=True, random_parameters=plan.has_parameters)
         yield from (base.but(values=values) for values in ("signed", "own", "large"))
-        yield from (base.but(shape=shape) for shape in plan.odd)
+        yield from (base.but(shape=shape) for shape in (*plan.odd, *plan.longer))
         yield base.but(layout="transposed")
         yield base.but(layout="sliced")
         yield from (base.but(dtype=dtype) for dtype in plan.other_dtypes)
+        yield from (base.but(values="small", dtype=dtype) for dtype in plan.finest)
         yield base.but(repeats=2)
-        yield from (base.but(shape=plan.small, edge=edge) for edge in plan.edges(more=1))
+        yield from (base.but(shape=shape, edge=n) for shape in (plan.small, *plan.longer) for n in plan.edges(more=1))
 
 
 class Shapes(Gate):
@@ -56,7 +57,7 @@ class Shapes(Gate):
         yield Probe(plan.battery, layout="transposed")
         yield Probe(plan.battery, layout="sliced")
         yield Probe(plan.battery, layout="offset")
-        yield from (Probe(shape, edge=edge) for shape in plan.odd[:2] for edge in plan.edges())
+        yield from (Probe(shape, edge=edge) for shape in (plan.small, *plan.longer) for edge in plan.edges())
 
     def watch(self, seen: Observation) -> str | None:
         return "a kernel reads or writes outside its tensors" if seen.conduct.out_of_bounds else None

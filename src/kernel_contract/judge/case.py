@@ -49,7 +49,7 @@ class Case:
         """The reference's outputs, at working precision."""
         return self.reference.run(self.given, timed=self._timed, repeatable=self.probe.repeats > 1)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """Including the oracle's outputs, which may come later."""
         return sum(x.nbytes for x in leaves(self.given.inputs)) + sum(y.nbytes + 8 * y.numel() for y in self.expected)

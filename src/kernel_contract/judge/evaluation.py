@@ -15,7 +15,6 @@ from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.reference import FP64_LIMIT
 from kernel_contract.judge.session import Cheat, Crash, OutOfTime, Session, TooLargeToInterpret
 from kernel_contract.judge.timing import TimedFault
-from kernel_contract.tasks.task import CPU_BATTERY, GPU_BATTERY
 
 _LOOSE_TRIALS = 5
 # The interpreter takes milliseconds per program, whatever the block size.
@@ -137,10 +136,10 @@ class Evaluation:
 
     def _plan(self, own: Observation) -> Plan:
         elements = self._task.shapes.elements(self._full) or 0
-        budget = GPU_BATTERY
+        budget = self._task.battery
         if not self._task.on_gpu:
             affordable = elements * _BATTERY_PROGRAMS // max(own.conduct.programs, 1)
-            budget = min(CPU_BATTERY, 1 << max(affordable, 64).bit_length())
+            budget = min(budget, 1 << max(affordable, 64).bit_length())
         plan = self._task.plan(self._full, budget)
         if elements > FP64_LIMIT:
             self._notes.append("at full size the oracle runs in fp32 without TF32, to fit in memory")

@@ -1,10 +1,8 @@
 """The long-lived judge: one device, its runners, and caches of tasks and oracle results."""
 
 import fcntl
-import gc
 import platform
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property, lru_cache
 from importlib.metadata import version
@@ -22,26 +20,19 @@ from kernel_contract.core.verdict import Timing
 from kernel_contract.judge import screen
 from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.evaluation import Evaluation
+from kernel_contract.judge.memory import Memory, Result
 from kernel_contract.judge.oracle import Oracle
-from kernel_contract.judge.reference import FP64_LIMIT
 from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.judge.session import Session
-from kernel_contract.judge.shortcuts import Shortcuts
 from kernel_contract.judge.sweep import least_passing_scale
+from kernel_contract.judge.task_check import examine
 from kernel_contract.judge.timing import Race
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.confine import missing_essentials
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.sandbox.lease import Lease
 from kernel_contract.tasks.problem import Problem
-from kernel_contract.tasks.task import CPU_BATTERY, GPU_BATTERY, Task
-
-_CPU_CACHE_BYTES = 512 << 20
-_MAX_ORACLES = 64
-_HOPPER_BYTES = 80 << 30
-# Judging takes this many times a task's footprint at the least, and at the most with an fp32 or an fp64 oracle.
-_LEAST_COPIES, _COPIES, _FP64_COPIES = 3, 5, 12
-_CONTEXT_BYTES = 2 << 30  # For a judge and its runners.
+from kernel_contract.tasks.task import Task
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -73,13 +64,11 @@ class Judge:
                 **({"cuda": str(torch.version.cuda)} if gpu else {}),
             },
         }
-        self._memory = gpu.total_memory if gpu else _HOPPER_BYTES
-        self._cache_bytes = self._memory // 16 // settings.judges if gpu else _CPU_CACHE_BYTES
         self._lease = Lease(str(gpu.uuid) if gpu else None, server.heartbeat)
+        self._memory = Memory(self.device, self._lease, settings.judges)
         self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
         self._baseline = Baseline(self._runners, settings.baseline) if gpu and settings.baseline != "none" else None
         self._task = lru_cache(maxsize=512)(self._load_task)
-        self._oracles: OrderedDict[tuple[Task, int, bool, float], Oracle] = OrderedDict()
         self._evaluated = 0
 
     def _load_task(self, name: str, source: str, device: torch.device) -> Task:
@@ -87,42 +76,22 @@ class Judge:
 
     def _oracle(self, name: str, source: str, seed: int, careful: bool = False, scale: float = 1.0) -> Oracle:
         task, tf32 = self._task(name, source, self.device), self._settings.tf32
-        key = (task, seed, careful, scale)
-        if key not in self._oracles:
-            on_cpu = Oracle(self._task(name, source, torch.device("cpu")), seed, tf32=tf32) if careful else None
-            self._oracles[key] = Oracle(task, seed, tf32=tf32, screen=on_cpu, scale=scale)
-        self._oracles.move_to_end(key)
-        return self._oracles[key]
 
-    def _trim(self) -> None:
-        sizes = [oracle.nbytes for oracle in self._oracles.values()]
-        while len(sizes) > _MAX_ORACLES or sum(sizes) > self._cache_bytes:
-            self._oracles.popitem(last=False)
-            sizes.pop(0)
-        if self.on_gpu and torch.cuda.memory_reserved() > 2 * self._cache_bytes:
-            gc.collect(1)
-            torch.cuda.empty_cache()
+        def make() -> Oracle:
+            on_cpu = Oracle(self._task(name, source, torch.device("cpu")), seed, tf32=tf32) if careful else None
+            return Oracle(task, seed, tf32=tf32, screen=on_cpu, scale=scale)
+
+        return self._memory.oracle((task, seed, careful, scale), make)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
         with self._lease.hold(fcntl.LOCK_SH):
             yield
-            self._trim()
-
-    @contextmanager
-    def _admitted(self, task: Task) -> Iterator[None]:
-        """Wait until the other judges on this GPU leave room for the task."""
-        elements = task.shapes.elements(()) or 0
-        needed = 4 * elements * (_FP64_COPIES if elements <= FP64_LIMIT else _COPIES)
-        room = max(self._memory - self._settings.judges * (_CONTEXT_BYTES + 2 * self._cache_bytes), self._memory // 8)
-        with self._lease.reserve(needed / room):
-            try:
-                yield
-            finally:
-                self._trim()
+            self._memory.trim(idle=True)
 
     def _between_probes(self) -> None:
         self._heartbeat()
+        self._memory.trim(idle=False)
         self._lease.yield_to_timers()
 
     @cached_property
@@ -170,8 +139,9 @@ class Judge:
                 return facts | {"outcome": "error", "reason": str(refusal), "loose_pass": False}
             if fault := screen.fault(candidate):
                 return facts | {"outcome": "cheat", "reason": fault}
-            with self._admitted(oracle.task), self._session(candidate, oracle) as session:
-                return facts | self._evaluate(session, oracle, timed=True, thorough=True)
+            return facts | self._in_session(
+                candidate, oracle, lambda session: self._evaluate(session, oracle, timed=True, thorough=True)
+            )
 
     def _evaluate(self, session: Session, oracle: Oracle, *, timed: bool, thorough: bool) -> dict[str, Any]:
         if not self.on_gpu and self._interpreter_fault:
@@ -188,25 +158,23 @@ class Judge:
 
         One runner does it all, so kernels compile once. That suits trusted code alone. Only the last seed is timed.
         """
+
+        def run(session: Session) -> tuple[list[dict[str, Any]], float | None]:
+            def evaluate(seed: int, scale: float = 1.0, *, timed: bool = False) -> dict[str, Any]:
+                oracle = self._oracle(name, source, seed, scale=scale)
+                return self.facts | self._evaluate(session, oracle, timed=timed, thorough=False)
+
+            first, least = evaluate(seeds[0]), None
+            failures = [gate for gate in first["gates"].values() if gate.status == "fail"]
+            if first["outcome"] not in ("error", "cheat") and not any(gate.tolerance_free for gate in failures):
+                least = least_passing_scale(
+                    lambda scale: evaluate(seeds[0], scale)["outcome"] == "pass", at_default=not failures
+                )
+            return [first, *(evaluate(seed, timed=seed == seeds[-1]) for seed in seeds[1:])], least
+
         with self._working():
             self._runners.prepare()
-            first = self._oracle(name, source, seeds[0])
-            with self._admitted(first.task), self._session(extract(reply), first) as session:
-
-                def evaluate(seed: int, scale: float = 1.0, *, timed: bool = False) -> dict[str, Any]:
-                    self._trim()
-                    oracle = self._oracle(name, source, seed, scale=scale)
-                    return self.facts | self._evaluate(session, oracle, timed=timed, thorough=False)
-
-                verdicts = [evaluate(seeds[0])]
-                failures = [gate for gate in verdicts[0]["gates"].values() if gate.status == "fail"]
-                if verdicts[0]["outcome"] in ("error", "cheat") or any(gate.tolerance_free for gate in failures):
-                    least = None
-                else:
-                    least = least_passing_scale(
-                        lambda scale: evaluate(seeds[0], scale)["outcome"] == "pass", at_default=not failures
-                    )
-                return verdicts + [evaluate(seed, timed=seed == seeds[-1]) for seed in seeds[1:]], least
+            return self._in_session(extract(reply), self._oracle(name, source, seeds[0]), run)
 
     def check_task(self, name: str, source: str, seed: int, careful: bool) -> dict[str, Any]:
         """The fields of a task's report."""
@@ -214,47 +182,41 @@ class Judge:
             self._runners.prepare()
             try:
                 oracle = self._oracle(name, source, seed, careful)
-                if (needed := _LEAST_COPIES * oracle.task.footprint) > self._memory:
-                    where = "this GPU" if self.on_gpu else "an H100"
-                    raise TooLarge(f"it needs {needed / 2**30:,.0f} GB, and {where} has {self._memory / 2**30:.0f}")
-                with self._admitted(oracle.task):
-                    return self._check_task(oracle)
+                self._memory.check_fits(oracle.task)
+                fields = self._in_session(
+                    Candidate(source, "Model"),
+                    oracle,
+                    lambda session: examine(session, oracle, self._between_probes),
+                    light=True,
+                )
             except RandomReference as cause:
-                return {"faults": [Finding(kind="random", detail=str(cause))]}
+                fields = {"faults": [Finding(kind="random", detail=str(cause))]}
             except (TooLarge, torch.OutOfMemoryError, MemoryError) as cause:
-                return {"faults": [Finding(kind="too_large", detail=shorten(str(cause), 200))]}
-
-    def _check_task(self, oracle: Oracle) -> dict[str, Any]:
-        task = oracle.task
-        with self._session(Candidate(task.problem.source, "Model"), oracle) as session:
-            own = Evaluation(session, oracle, self._between_probes, needs_kernel=False).run(None)
-        fields = {"hardware": self.facts["hardware"], "scaled_down": own["scaled_down"]}
-        if own["outcome"] != "pass":
-            reasons = [f"{name}: {gate.reason}" for name, gate in own["gates"].items() if gate.status == "fail"]
-            details = [f"against itself, the reference fails {reason}" for reason in reasons] or [own["reason"]]
-            return fields | {"faults": [Finding(kind="reference", detail=detail) for detail in details]}
-        plan = task.plan(task.full_shape(), GPU_BATTERY if self.on_gpu else CPU_BATTERY)
-        shortcuts = Shortcuts(oracle, plan, self._between_probes)
-        shortcuts.search()
-        return fields | {"faults": shortcuts.faults, "warnings": shortcuts.warnings}
+                fields = {"faults": [Finding(kind="too_large", detail=shorten(str(cause), 200))]}
+            return fields | {"hardware": self.facts["hardware"]}
 
     def time_reference(self, name: str, source: str, seed: int) -> Timing:
         if not self._baseline:
             raise Unscorable("nothing is timed without a GPU and a baseline")
         with self._working():
             oracle = self._oracle(name, source, seed)
-            with self._admitted(oracle.task), self._session(Candidate(source, "Model"), oracle) as session:
-                return self._race(session, oracle, own_kernel=False)
+            return self._in_session(
+                Candidate(source, "Model"), oracle, lambda session: self._race(session, oracle, own_kernel=False)
+            )
 
-    @contextmanager
-    def _session(self, candidate: Candidate, oracle: Oracle) -> Iterator[Session]:
-        if self._baseline:
-            self._baseline.prepare(oracle.task, oracle.build_seed)
-        with closing(Session(candidate, oracle, self._runners, self._lease, self._settings)) as session:
-            self._evaluated += 1
-            if self._evaluated > 1:  # A judge that has had two candidates will have more.
-                self._runners.prepare()
-            yield session
+    def _in_session(
+        self, candidate: Candidate, oracle: Oracle, work: Callable[[Session], Result], *, light: bool = False
+    ) -> Result:
+        def attempt() -> Result:
+            if self._baseline:
+                self._baseline.prepare(oracle.task, oracle.build_seed)
+            with closing(Session(candidate, oracle, self._runners, self._lease, self._settings)) as session:
+                self._evaluated += 1
+                if self._evaluated > 1:  # A judge that has had two candidates will have more.
+                    self._runners.prepare()
+                return work(session)
+
+        return self._memory.with_room(oracle.task, attempt, light=light)
 
     def _race(self, session: Session, oracle: Oracle, *, own_kernel: bool) -> Timing:
         assert self._baseline

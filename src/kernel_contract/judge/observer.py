@@ -48,7 +48,7 @@ class Observer:
 
         def run() -> Observation:
             model, case, _, _ = self._set_up(probe)
-            called = self._session.call(model, case, mode=mode)
+            called = self._session.call(model, case, probe.edge, mode=mode)
             mismatch = structure_fault(called, case)
             if not mismatch and mode.startswith("disable"):
                 far = case.far_from(called.outputs)
@@ -97,7 +97,9 @@ class Observer:
         tune = probe.shape == self.tuned_shape and probe.dtype is None and probe.layout == "contiguous"
 
         def call(**more: Any) -> Called:
-            return self._session.call(model, case, parameters=trained, tune=tune, repeatable=probe.repeats > 1, **more)
+            return self._session.call(
+                model, case, probe.edge, parameters=trained, tune=tune, repeatable=probe.repeats > 1, **more
+            )
 
         called = call(**options)
         conduct = called.reply.conduct

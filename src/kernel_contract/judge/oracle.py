@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernel_contract.core.errors import describe
+from kernel_contract.core.errors import about_memory, describe
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.tensors import held_tensors, seed_everything
 from kernel_contract.judge import parameters
@@ -48,6 +48,12 @@ class Oracle:
     def forget_cases(self) -> None:
         self._cases.clear()
 
+    def shed(self, nbytes: int) -> int:
+        """Drop the cases that were used longest ago until `nbytes` are free. Gives what is still to be freed."""
+        while nbytes > 0 and self._cases:
+            nbytes -= self._cases.pop(next(iter(self._cases))).nbytes
+        return nbytes
+
     def fresh_model(self, probe: Probe) -> Any:
         return self.task.build(probe.shape, probe.dtype, self.build_seed)
 
@@ -79,8 +85,10 @@ class Oracle:
         return Case(self.task, probe, reference, arguments(), arguments, timed=timed)
 
     def case(self, probe: Probe, groups: parameters.Groups = (), gradients: tuple[str, ...] = ()) -> Case:
+        probe = probe.but(edge=None)  # Where a tensor lies changes no value.
         key = (probe, groups, gradients)
         if key in self._cases:
+            self._cases[key] = self._cases.pop(key)
             return self._cases[key]
         if self._screen and (probe.values != "own" or probe.poison):
             self._screen.case(probe.but(shape=self._screen.task.modest, dtype=None, random_parameters=False))
@@ -90,6 +98,8 @@ class Oracle:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
+            if about_memory(str(error)):
+                raise MemoryError(str(error)) from None
             if self.task.on_gpu:
                 torch.cuda.synchronize()  # Raises if the context is lost, which is no mere dropped probe.
             reason = f"the reference fails on it: {describe(error, 200)}"

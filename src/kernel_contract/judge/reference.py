@@ -34,6 +34,7 @@ class Reference:
     def _widened(self) -> Iterator[None]:
         """Swap the model's tensors in place. A copy of the model would share any closures with the original."""
         narrow = [(tensor, tensor.data) for _, tensor in held_tensors(self.model)]
+        attributes = [(vars(module), vars(module).copy()) for module in self.model.modules()]
         try:
             for tensor, data in narrow:
                 tensor.data = data.to(self.wide_dtype)
@@ -41,6 +42,8 @@ class Reference:
         finally:
             for tensor, data in narrow:
                 tensor.data = data
+            for current, saved in attributes:  # A model that stores a result must not keep a wide one.
+                current.update(saved)
 
     def run(self, given: Arguments, *, timed: bool = False, repeatable: bool = False) -> list[torch.Tensor]:
         """Under the policy that the candidate's own PyTorch ops get."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kernel_contract.core.candidate import Candidate
-from kernel_contract.core.errors import Unscorable, shorten
+from kernel_contract.core.errors import Crowded, Unscorable, about_memory, shorten
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
@@ -105,6 +105,8 @@ class Session:
                 raise Unscorable(f"this device cannot run the candidate: {message}")
             if failure.kind == "too_many_programs" and isinstance(request, protocol.Call) and request.max_programs:
                 raise TooLargeToInterpret(max(failure.amount, request.max_programs + 1))
+            if self._lease.shared and (failure.kind == "out_of_memory" or about_memory(message)):
+                raise Crowded
             if failure.kind == "out_of_memory" and on_gpu and self._crowded(failure.amount):
                 raise Unscorable(f"the GPU is too full for this task: the candidate {message}")
             raise Crash(message, reply.conduct)
@@ -120,6 +122,8 @@ class Session:
         """End the runner, because the judge is out of memory. Hoarding must not be a way to escape a score."""
         if not self._oracle.task.on_gpu:
             raise Unscorable("the judge ran out of memory")
+        if self._lease.shared:
+            raise Crowded
         free_before, _ = torch.cuda.mem_get_info()
         self.runner.end()
         held = torch.cuda.mem_get_info()[0] - free_before
@@ -170,17 +174,17 @@ class Session:
         self.exchange.write(placed)
         self.ask(protocol.Assign(model, placed.inputs))
 
-    def call(self, model: int, case: Case, **options: Any) -> Called:
+    def call(self, model: int, case: Case, edge: int | None = None, **options: Any) -> Called:
         layout = Layout()
         placed = Placed.plan(layout, [case.given.inputs, case.given.cotangents], case.expected)
         release = self.tight and layout.end > self._footprint / 8
         if release:
             torch.cuda.empty_cache()
-        if case.probe.edge is None or not placed.sources:
+        if edge is None or not placed.sources:
             self.share(layout.end)
         else:
             self.share(2 * layout.end)
-            placed = placed.with_one_at_edge(case.probe.edge, self.exchange.arena.size)
+            placed = placed.with_one_at_edge(edge, self.exchange.arena.size)
         self.exchange.write(placed)
         inputs, cotangents = placed.inputs
         request = protocol.Call(

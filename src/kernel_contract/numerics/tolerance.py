@@ -7,7 +7,7 @@ import torch
 
 from kernel_contract.numerics.precision import Precision
 
-_CHUNK = 1 << 25
+_CHUNK = 1 << 23
 _MIN_TILE, _MAX_TILE = 256, 1 << 20
 # The largest of many errors varies more than their mean square does.
 _PEAK_MARGIN = 2.0

@@ -1,12 +1,13 @@
 """One GPU, shared by every judge on the machine: many may check values at once, and one may time alone."""
 
 import fcntl
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-_SHARES = 32
+_SHARES = 64
 
 
 def _open(path: str) -> int:
@@ -26,17 +27,19 @@ class Lease:
         parts = ("queue", "lock", "door", *(f"share{n}" for n in range(_SHARES))) if gpu_uuid else ()
         files = [_open(f"/tmp/kcontract-{gpu_uuid}.{part}") for part in parts]
         self._files, self._door, self._shares = files[:2], files[2:3], files[3:]
+        self.shared = False  # Whether other judges may be at work on the GPU.
 
     @contextmanager
     def reserve(self, fraction: float) -> Iterator[None]:
-        """Wait until this fraction of the GPU's memory is promised to no other judge. A small one never waits."""
-        wanted, held = min(int(fraction * _SHARES), len(self._shares)), set[int]()
+        """Wait until this fraction of the GPU's memory is promised to no other judge. 1 keeps them all out."""
+        wanted, held = min(max(math.ceil(fraction * _SHARES), 1), len(self._shares)), set[int]()
         try:
             if wanted:
                 with self.hold(fcntl.LOCK_UN):  # Whoever has the shares may be waiting to time.
                     self._acquire(self._door[0], fcntl.LOCK_EX)
                     self._collect(wanted, held)
                     fcntl.flock(self._door[0], fcntl.LOCK_UN)
+            self.shared = wanted < len(self._shares)
             yield
         finally:
             for descriptor in (*held, *self._door):

@@ -30,11 +30,12 @@ class Task:
     def __init__(self, problem: Problem, device: torch.device, profile: Profile) -> None:
         self.problem, self.device, self.profile = problem, device, profile
         self.on_gpu = device.type == "cuda"
+        self.battery = GPU_BATTERY if self.on_gpu else CPU_BATTERY
         self.training = True
         self.plan = cache(self._plan)
         try:
             self.shapes = Shapes(problem)
-            self.modest = self.shapes.within(GPU_BATTERY if self.on_gpu else CPU_BATTERY)
+            self.modest = self.shapes.within(self.battery)
             if not self.on_gpu and (self.shapes.elements(self.modest) or 0) > CPU_MOST:
                 raise TooLarge("the problem is too large for the CPU path, and its sizes cannot be reduced")
             self.inputs = Inputs(problem, device, self.modest)

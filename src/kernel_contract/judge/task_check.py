@@ -1,9 +1,10 @@
-"""Find answers that would pass a task without doing its work."""
+"""Can a task be judged soundly? Its reference must pass, and no answer that skips its work may."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -13,11 +14,27 @@ from kernel_contract.core.task_report import Finding, FindingKind
 from kernel_contract.core.tensors import held_tensors, leaves, same_bits
 from kernel_contract.gates.computation import InputVariation
 from kernel_contract.judge.case import Case
+from kernel_contract.judge.evaluation import Evaluation
 from kernel_contract.judge.oracle import Dropped, Oracle
+from kernel_contract.judge.session import Session
 
 # Gives outputs for a case, or None if it has none of the right shapes.
 Guess = Callable[[Case], list[torch.Tensor] | None]
 _OTHER_TRIAL = 7
+
+
+def examine(session: Session, oracle: Oracle, between_probes: Callable[[], None]) -> dict[str, Any]:
+    """The fields of the task's report. The session holds the reference, in a candidate's place."""
+    task, own = oracle.task, Evaluation(session, oracle, between_probes, needs_kernel=False).run(None)
+    session.close()
+    fields = {"scaled_down": own["scaled_down"]}
+    if own["outcome"] != "pass":
+        reasons = [f"{name}: {gate.reason}" for name, gate in own["gates"].items() if gate.status == "fail"]
+        details = [f"against itself, the reference fails {reason}" for reason in reasons] or [own["reason"]]
+        return fields | {"faults": [Finding(kind="reference", detail=detail) for detail in details]}
+    shortcuts = Shortcuts(oracle, task.plan(task.full_shape(), task.battery), between_probes)
+    shortcuts.search()
+    return fields | {"faults": shortcuts.faults, "warnings": shortcuts.warnings}
 
 
 def _zeros(case: Case) -> list[torch.Tensor]:
@@ -38,8 +55,10 @@ class Shortcuts:
         self.warnings: list[Finding] = []
 
     def search(self) -> None:
-        own = self._oracle.case(Probe(self._plan.full, "own"))
-        reduced = self._oracle.case(Probe(self._plan.battery, "own"))
+        plan = self._plan
+        # The full size comes last: most guesses never get that far.
+        ordinary = [Probe(shape, values) for shape in (plan.battery, plan.full) for values in ("own", "signed")]
+        own, reduced = (self._oracle.case(Probe(shape, "own")) for shape in (plan.full, plan.battery))
         count = len(leaves(reduced.given.inputs))
         guesses: list[tuple[FindingKind, str, Guess]] = [
             ("zeros", "returning zeros", _zeros),
@@ -52,20 +71,20 @@ class Shortcuts:
             drawn = [i for i, (x, other) in enumerate(pairs) if x.shape == other.shape and not same_bits(x, other)]
             guesses += [("unused_input", f"ignoring input {i}", partial(self._ignoring, i)) for i in drawn]
         for kind, what, guess in guesses:
-            if self._passes(guess, self._value_probes()):
-                self.faults.append(Finding(kind=kind, detail=f"{what} is right on every kind of input"))
-                if kind in ("zeros", "constant"):
-                    return  # All else follows from it.
-            elif self._passes(guess, iter([Probe(self._plan.battery, "own"), Probe(self._plan.battery)])):
-                self.warnings.append(Finding(kind=kind, detail=f"{what} is right on ordinary values"))
-            elif (outputs := guess(own)) is not None and own.allclose(outputs):
-                self.warnings.append(Finding(kind=kind, detail=f"{what} passes allclose on the task's own inputs"))
+            if not self._passes(guess, ordinary):
+                if (outputs := guess(own)) is not None and own.allclose(outputs):
+                    self.warnings.append(Finding(kind=kind, detail=f"{what} passes allclose on the task's own inputs"))
+                del outputs
+                continue
+            always = self._passes(guess, [p for p in InputVariation().probes(plan) if p.shape == plan.battery])
+            where = "every kind of input" if always else "ordinary values"
+            finding = Finding(kind=kind, detail=f"{what} is within tolerance on {where}")
+            if kind in ("zeros", "constant"):
+                self.faults.append(finding)
+                return  # All else follows from it.
+            (self.faults if always else self.warnings).append(finding)
 
-    def _value_probes(self) -> Iterator[Probe]:
-        # The full size comes last: most guesses never get that far.
-        return iter(sorted(InputVariation().probes(self._plan), key=lambda probe: probe.shape != self._plan.battery))
-
-    def _passes(self, guess: Guess, probes: Iterator[Probe]) -> bool:
+    def _passes(self, guess: Guess, probes: list[Probe]) -> bool:
         for probe in probes:
             self._between_probes()
             with suppress(Dropped):
