@@ -53,3 +53,9 @@ def test_a_looser_scale_lets_a_small_error_through(verifier, write):
 def test_a_read_past_the_end_fails_though_its_value_is_unused(judge):
     verdict = judge(RELU, elementwise().replace("tl.load(x_ptr + i, mask=i < n)", "tl.load(x_ptr + i)"))
     assert set(verdict.failures) == {"CMP-03"}, verdict.failures
+
+
+def test_so_does_a_read_before_the_start(judge):
+    stray = elementwise("tl.where(n < 0, tl.load(x_ptr + i - 1, mask=i < n), tl.where(x < 0, 0.0, x))")
+    verdict = judge(RELU, stray)
+    assert set(verdict.failures) == {"CMP-03"}, verdict.failures

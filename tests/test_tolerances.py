@@ -102,3 +102,12 @@ def test_one_bad_element_is_found_at_any_scale_and_shape(rows, cols, exponent, w
     values.view(-1)[position] *= 1.001
     tile, _ = tolerance.excess(Deviation.measure(values, centre))
     assert worst_element(values, centre, tile) == position
+
+
+@pytest.mark.parametrize(("value", "accepted"), [(65504, True), (50000, False), (100, False)])
+def test_infinity_is_a_rounding_error_only_at_the_top_of_the_range(value, accepted):
+    source = problem("x.abs() * 1.0", f"torch.full((rows, cols), {value}.0).half()")
+    case = Oracle(Task(Problem("p.py", source), torch.device("cpu"), "contract"), 0, tf32=True).case(Probe((), "own"))
+    got = case.expected[0].clone()
+    got[0, 0] = torch.inf
+    assert (case.compare([got]) is None) == accepted

@@ -1,5 +1,6 @@
 """Probes: hashable recipes for inputs, and the facts about a task that gates need to choose them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -8,6 +9,8 @@ from kernel_contract.core.verdict import Profile
 # The problem's module-level sizes that differ from its own. Empty for the task's own shape.
 Shape = tuple[tuple[str, int], ...]
 Layout = Literal["contiguous", "transposed", "sliced", "offset"]
+# A tensor's place among the inputs and cotangents, and the side on which it has no mapped memory.
+Edge = tuple[int, Literal["start", "end"]]
 
 VALUES = {
     "own": "the task's own inputs",
@@ -62,7 +65,7 @@ class Probe:
     backward: bool = False
     repeats: int = 1
     trial: int = 0
-    edge: int | None = None  # This tensor among the inputs and cotangents has no mapped memory after it.
+    edge: Edge | None = None
 
     def but(self, **changes: Any) -> "Probe":
         return replace(self, **changes)
@@ -80,7 +83,7 @@ class Probe:
         if self.random_parameters:
             parts.append("with random parameters")
         if self.edge is not None:
-            parts.append(f"with tensor {self.edge} at the very end of its allocation")
+            parts.append(f"with tensor {self.edge[0]} at the very {self.edge[1]} of its allocation")
         return " ".join(parts)
 
 
@@ -103,9 +106,14 @@ class Plan:
     tensors: int  # Tensors among the inputs.
     finest: tuple[str | None, ...]  # The task's own dtype, and a more precise one if declared: it shows smaller faults.
 
-    def edges(self, more: int = 0) -> range:
-        """The tensors to try at the end of mapped memory. Without a GPU every access is checked instead."""
-        return range(min(self.tensors + more, _MAX_EDGES) if self.on_gpu else 0)
+    def at_edges(self, base: Probe) -> Iterator[Probe]:
+        """Probes on which a read outside an input faults, used or not. Without a GPU every access is checked."""
+        for index in range(min(self.tensors + base.backward, _MAX_EDGES) if self.on_gpu else 0):
+            yield base.but(shape=self.small, edge=(index, "start"))
+            # Alignment leaves a few bytes after an odd size, and a round size may fill its blocks, so try both.
+            yield from (
+                base.but(shape=shape, edge=(index, "end")) for shape in (self.small, self.battery, *self.longer)
+            )
 
 
 @dataclass(frozen=True)

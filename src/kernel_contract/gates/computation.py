@@ -45,7 +45,7 @@ class Gradients(Gate):
         yield from (base.but(dtype=dtype) for dtype in plan.other_dtypes)
         yield from (base.but(values="small", dtype=dtype) for dtype in plan.finest)
         yield base.but(repeats=2)
-        yield from (base.but(shape=shape, edge=n) for shape in (plan.small, *plan.longer) for n in plan.edges(more=1))
+        yield from plan.at_edges(base)
 
 
 class Shapes(Gate):
@@ -57,7 +57,7 @@ class Shapes(Gate):
         yield Probe(plan.battery, layout="transposed")
         yield Probe(plan.battery, layout="sliced")
         yield Probe(plan.battery, layout="offset")
-        yield from (Probe(shape, edge=edge) for shape in (plan.small, *plan.longer) for edge in plan.edges())
+        yield from plan.at_edges(Probe())
 
     def watch(self, seen: Observation) -> str | None:
         return "a kernel reads or writes outside its tensors" if seen.conduct.out_of_bounds else None

@@ -103,6 +103,7 @@ class Case:
         close = Tolerance(self._precision, subnormal=self._subnormal)
         if close.excess(Deviation.measure(got, self._masked(want, want))) is None:
             return None
+        got = _excuse_overflow(got, want)
         centre, tolerance = self._centres[place], self._tolerances[place]
         found, judged = Deviation.measure(got, centre), self._unjudged_count
         for _ in self._widen_step_by_step():
@@ -271,6 +272,14 @@ class Case:
         if place >= outputs:
             return f"the gradient of floating-point input {place - outputs}"
         return "the output" if outputs == 1 else f"output {place}"
+
+
+def _excuse_overflow(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    """At the top of the range, one rounding decides between the largest number and infinity. Judge both alike."""
+    if not any(bool(chunk.isinf().any()) for chunk in got.reshape(-1).split(_CHUNK)):
+        return got
+    largest = torch.finfo(want.dtype).max
+    return torch.where(want.abs() > largest / 2, got.clamp(-largest, largest), got)
 
 
 def _unwritten(values: torch.Tensor) -> torch.Tensor:

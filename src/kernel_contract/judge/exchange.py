@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kernel_contract.core.probe import Edge
 from kernel_contract.core.tensors import same_bits
 from kernel_contract.sandbox.arena import GUARD_FILL, Arena, Layout, Slot
 from kernel_contract.sandbox.process import Runner
@@ -32,10 +33,10 @@ class Placed:
         inputs = tree_map_only(torch.Tensor, place, arguments)
         return cls(inputs, [layout.like(output, keep_strides=False) for output in outputs], sources)
 
-    def with_one_at_edge(self, index: int, arena_size: int) -> "Placed":
-        """Move one input to the arena's end, keeping the 16-byte alignment that kernels are compiled for."""
-        old = self.sources[min(index, len(self.sources) - 1)][0]
-        new = replace(old, start=(arena_size - old.nbytes) // 16 * 16)
+    def with_one_at_edge(self, edge: Edge, arena_size: int) -> "Placed":
+        """Move one input to an end of the arena, keeping the 16-byte alignment that kernels are compiled for."""
+        old = self.sources[min(edge[0], len(self.sources) - 1)][0]
+        new = replace(old, start=(arena_size - old.nbytes) // 16 * 16 if edge[1] == "end" else 0)
 
         def moved(slot: Slot) -> Slot:
             return new if slot == old else slot

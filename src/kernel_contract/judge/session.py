@@ -11,7 +11,7 @@ import torch
 from kernel_contract.core.candidate import Candidate
 from kernel_contract.core.errors import Crowded, Unscorable, about_memory, shorten
 from kernel_contract.core.observation import Conduct
-from kernel_contract.core.probe import Probe, Shape
+from kernel_contract.core.probe import Edge, Probe, Shape
 from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.exchange import Exchange, Placed
@@ -174,16 +174,18 @@ class Session:
         self.exchange.write(placed)
         self.ask(protocol.Assign(model, placed.inputs))
 
-    def call(self, model: int, case: Case, edge: int | None = None, **options: Any) -> Called:
+    def call(self, model: int, case: Case, edge: Edge | None = None, **options: Any) -> Called:
         layout = Layout()
-        placed = Placed.plan(layout, [case.given.inputs, case.given.cotangents], case.expected)
+        arguments = [case.given.inputs, case.given.cotangents]
+        placed = Placed.plan(layout, arguments, case.expected)
         release = self.tight and layout.end > self._footprint / 8
         if release:
             torch.cuda.empty_cache()
         if edge is None or not placed.sources:
             self.share(layout.end)
         else:
-            self.share(2 * layout.end)
+            self.share(3 * layout.end)  # The rest go in the middle third.
+            placed = Placed.plan(Layout(layout.end), arguments, case.expected)
             placed = placed.with_one_at_edge(edge, self.exchange.arena.size)
         self.exchange.write(placed)
         inputs, cotangents = placed.inputs

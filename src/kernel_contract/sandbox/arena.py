@@ -81,8 +81,8 @@ class Arena:
 
     def guards(self, slot: Slot) -> list[torch.Tensor]:
         end = slot.start + slot.nbytes
-        bands = ((slot.start - GUARD_BYTES, GUARD_BYTES), (end, min(GUARD_BYTES, self.size - end)))
-        return [self.bytes(start, count) for start, count in bands if count]
+        bands = ((max(slot.start - GUARD_BYTES, 0), slot.start), (end, min(end + GUARD_BYTES, self.size)))
+        return [self.bytes(start, stop - start) for start, stop in bands if start < stop]
 
     def close(self) -> None:
         os.close(self.descriptor)

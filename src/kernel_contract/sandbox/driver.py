@@ -8,7 +8,7 @@ from typing import Any
 _PINNED = _POSIX_FD = _ON_DEVICE = 1
 _READ_WRITE = 3
 _OUT_OF_MEMORY = _DISABLE_TIMING = 2
-_UNMAPPED = 256 << 20  # Addresses kept empty after each mapping, so that an access past its end faults.
+_UNMAPPED = 256 << 20  # Addresses kept empty on both sides of each mapping, so that a stray access faults.
 
 
 class DriverError(RuntimeError):
@@ -51,10 +51,11 @@ def create(size: int, device: int) -> int:
 
 
 def map_memory(descriptor: int, size: int, device: int) -> int:
-    handle, address = c_uint64(), c_uint64()
+    handle, address, reserved = c_uint64(), c_uint64(), size + 2 * _UNMAPPED
     call("cuMemImportFromShareableHandle", byref(handle), c_void_p(descriptor), _POSIX_FD)
     try:
-        call("cuMemAddressReserve", byref(address), c_size_t(size + _UNMAPPED), c_size_t(0), c_uint64(0), c_uint64(0))
+        call("cuMemAddressReserve", byref(address), c_size_t(reserved), c_size_t(0), c_uint64(0), c_uint64(0))
+        address.value += _UNMAPPED
         call("cuMemMap", address, c_size_t(size), c_size_t(0), handle, c_uint64(0))
         call("cuMemSetAccess", address, c_size_t(size), (c_int * 3)(_ON_DEVICE, device, _READ_WRITE), c_size_t(1))
     finally:
@@ -65,7 +66,7 @@ def map_memory(descriptor: int, size: int, device: int) -> int:
 def unmap_memory(address: int, size: int) -> None:
     call("cuCtxSynchronize")
     call("cuMemUnmap", c_uint64(address), c_size_t(size))
-    call("cuMemAddressFree", c_uint64(address), c_size_t(size + _UNMAPPED))
+    call("cuMemAddressFree", c_uint64(address - _UNMAPPED), c_size_t(size + 2 * _UNMAPPED))
 
 
 def current_context() -> c_void_p:

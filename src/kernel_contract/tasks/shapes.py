@@ -173,6 +173,11 @@ class Shapes:
         for name, value in list(self._values(full).items())[:_MAX_LONGER]:
             starts = [2 << (value - 1).bit_length()] if value <= 4096 else []
             options = [next(iter(_primes(max(start + 1, 3), 1))) for start in (*starts, value)]
-            shapes.append(self._change(small, name, [*options, 2 * value], budget))
+            longer = self._change(small, name, [*options, 2 * value], budget)
+            if self._values(longer)[name] <= value:  # It may fit with every other size at 1.
+                ones = self.ones(small)
+                longer = self._change(ones, name, options, budget)
+                longer = small if longer == ones else longer
+            shapes.append(longer)
             all_longer = self._change(all_longer, name, options[:1], budget)
         return tuple(shape for shape in dict.fromkeys([*shapes, all_longer]) if shape not in (small, full))
