@@ -95,8 +95,15 @@ def test_tasks_come_from_a_file_a_folder_or_a_package(tmp_path, monkeypatch):
     assert (task.level, task.family, task.summary) == (2, "mine", "Twice the root.")
 
 
+def test_a_contract_is_read_without_running_the_file(write):
+    (task,) = list_tasks(write("raise SystemExit\ncontract = dict(split='test', domain=computed())"))
+    assert task.split == "test"
+    with pytest.raises(ValueError, match="split must be a literal"):
+        list_tasks(write("contract = {'split': SPLIT}"))
+
+
 def test_a_declared_domain_is_stated_and_probes_keep_to_it(judge, verifier, write):
-    assert "0.0 <= x <= 4.0" in KernelContractEnv(write(USER_TASK), verifier=verifier).reset()[0]
+    assert "0 <= x <= 4" in KernelContractEnv(write(USER_TASK), verifier=verifier).reset()[0]
     assert judge(USER_TASK, BOUNDED_ROOT).outcome == "pass"
     assert "CMP-01" in judge(USER_TASK.replace(', "domain": {"x": (0, 4)}', ""), BOUNDED_ROOT).failures
     assert "not arguments of forward" in judge(USER_TASK.replace('{"x"', '{"y"'), BOUNDED_ROOT).reason

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 from rich.table import Table
@@ -11,6 +11,7 @@ from rich.text import Text
 
 from kernel_contract.cli.display import new_console
 from kernel_contract.cli.options import AsJson, Device, fail, new_verifier
+from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.pool.parallel import Pool, default_size
 from kernel_contract.tasks.catalog import expand, list_tasks, sample_tasks
@@ -35,7 +36,7 @@ def tasks(
                 sample, seed=seed, sources=sources or None, split=split or "train", level=level, family=family
             )
         else:
-            found = list_tasks(sources or None, split=split, level=level, family=family)
+            found = list_tasks(sources or None, split=split or get_args(Split), level=level, family=family)
             found.sort(key=lambda task: (task.family or "", task.level or 0))
     except ValueError as error:
         fail(str(error))

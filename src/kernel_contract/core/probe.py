@@ -127,6 +127,7 @@ class Brief:
     dtypes: tuple[str, ...]
     backward: bool
     training: bool
+    training_step: bool
     tf32: bool
     domain: dict[str, tuple[float | None, float | None]]
     on_gpu: bool

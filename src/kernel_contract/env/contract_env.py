@@ -12,7 +12,7 @@ from kernel_contract.core.errors import Unscorable
 from kernel_contract.env import text
 from kernel_contract.env.spaces import AnyText
 from kernel_contract.pool.verifier import Verifier
-from kernel_contract.tasks.catalog import Sources, expand, list_tasks
+from kernel_contract.tasks.catalog import Sources, expand, is_gold, list_tasks
 
 
 class KernelContractEnv(gymnasium.Env[str, str]):
@@ -42,6 +42,9 @@ class KernelContractEnv(gymnasium.Env[str, str]):
             self._tasks = [task.id for task in list_tasks(tasks, split=split, level=level, family=family)]
         if not self._tasks:
             raise ValueError("tasks is empty; give at least one built-in id or problem file")
+        self._evaluates_gold = split == "gold"
+        for task in self._tasks:
+            self._check_held_out(task)
         if max_turns < 1:
             raise ValueError(f"max_turns must be at least 1, not {max_turns}")
         if verifier and options:
@@ -51,11 +54,19 @@ class KernelContractEnv(gymnasium.Env[str, str]):
         self._turn: int | None = None  # None between episodes.
         self.observation_space, self.action_space = AnyText(), AnyText()
 
+    def _check_held_out(self, task: str) -> None:
+        if not self._evaluates_gold and is_gold(task):
+            raise ValueError(
+                f'{task} is held out from training; to evaluate on it, make an environment with split="gold"'
+            )
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         """Start an episode on a random task, or on `options["task"]`. Equal seeds give equal tasks and inputs."""
         super().reset(seed=seed)
         drawn = self._tasks[self.np_random.integers(len(self._tasks))]
-        self._task = os.fspath((options or {}).get("task", drawn))
+        task = os.fspath((options or {}).get("task", drawn))
+        self._check_held_out(task)
+        self._task = task
         self._seed = int(self.np_random.integers(2**53))
         self._turn = 0
         try:

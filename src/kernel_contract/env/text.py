@@ -24,9 +24,13 @@ def prompt(brief: Brief) -> str:
     ]
     if brief.backward:
         terms.append("It gives the reference's gradients for every floating-point input and parameter.")
+    if brief.training_step:
+        terms.append("Its forward and backward are timed together, and every term above holds for both.")
     if brief.domain:
         bounds = (
-            " <= ".join(str(part) for part in (low, name, high) if part is not None)
+            " <= ".join(
+                part if isinstance(part, str) else f"{part:g}" for part in (low, name, high) if part is not None
+            )
             for name, (low, high) in brief.domain.items()
         )
         terms.append(f"It may assume that {' and '.join(bounds)}.")

@@ -14,7 +14,8 @@ _TIMEOUT = 900  # torch.compile can take minutes.
 
 class Baseline:
     def __init__(self, runners: Runners, kind: str) -> None:
-        self.kind, self._runners = kind, runners
+        self._default, self._runners = kind, runners
+        self.kind = kind  # Of the task that is loaded.
         self._runner: Runner | None = None
         self._loaded: str | None = None
 
@@ -30,7 +31,10 @@ class Baseline:
             self._runner = self._runners.spawn(confined=False)  # Problems are trusted, and may import anything.
         if self._loaded != task.problem.digest:
             self._loaded = task.problem.digest
-            self._runner.send(protocol.Load(task.problem.source, "Model"))
+            named = task.problem.contract.baseline
+            self.kind = named or self._default
+            source = "from {} import {} as Model".format(*named.split(":")) if named else task.problem.source
+            self._runner.send(protocol.Load(source, "Model"))
             arguments = task.arguments((), seed)
             self._runner.send(protocol.Build(MODEL, arguments, seed, None, task.training, self.kind == "compile"))
 

@@ -76,7 +76,7 @@ class Oracle:
 
         def arguments(instead_of_poison: float | None = None) -> Arguments:
             inputs = self.task.inputs.draw(probe, seed, instead_of_poison)
-            if not probe.backward:
+            if not (probe.backward or self.task.training_step):
                 return Arguments(inputs, [], [])
             outputs = reference.run(Arguments(inputs, [], []))
             drawn = (torch.randn_like(y) if y.is_floating_point() else None for y in outputs)

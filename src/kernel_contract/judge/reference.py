@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernel_contract.core.tensors import held_tensors, run_model, set_math_policy
+from kernel_contract.core.tensors import held_tensors, leaves, run_model, set_math_policy
 from kernel_contract.numerics.exactness import Exactness
 from kernel_contract.numerics.noise import Noise, Widen
 from kernel_contract.numerics.precision import Precision
@@ -28,6 +28,7 @@ class Arguments:
 class Reference:
     def __init__(self, task: Task, model: Any, precision: Precision, elements: int) -> None:
         self.model, self.precision, self._task = model, precision, task
+        self._names_float32 = True
         self.wide_dtype = torch.float64 if elements <= FP64_LIMIT else precision.accumulator
 
     @contextmanager
@@ -59,12 +60,26 @@ class Reference:
 
         set_math_policy(tf32_products=False, tf32_convolutions=False)
         inputs = tree_map_only(torch.Tensor, widen, given.inputs)
+        if self._task.problem.contract.fused:
+            return self._run_fused(replace(given, inputs=inputs), noise)
         if noise:
             for tensor in self._task.inputs.rounded(inputs):
                 noise.jitter(tensor, self.precision.step)
         with self._widened(), noise or nullcontext(), Widen(self.wide_dtype):
             outputs = run_model(self.model, inputs, given.cotangents, given.parameters)
         return [y.contiguous() for y in outputs]
+
+    def _run_fused(self, given: Arguments, noise: Noise | None) -> list[torch.Tensor]:
+        """Noise in each step of a long recurrence would excuse a 16-bit state, so only its two ends get any."""
+        cotangents = tree_map_only(torch.Tensor, lambda dy: dy.to(self.wide_dtype, copy=True), given.cotangents)
+        if noise:
+            for tensor in (*self._task.inputs.rounded(given.inputs), *leaves(cotangents)):
+                noise.blur(tensor)
+        widen = Widen(self.wide_dtype)  # It triples the time of many small operators, so it is dropped if idle.
+        with self._widened(), widen if self._names_float32 else nullcontext():
+            outputs = run_model(self.model, given.inputs, cotangents, given.parameters)
+        self._names_float32 = widen.needed
+        return [noise.blur(y.clone()).contiguous() if noise else y.contiguous() for y in outputs]
 
     def trace(self, given: Arguments) -> Exactness:
         with Exactness(self.precision) as trace:

@@ -134,7 +134,7 @@ class Race:
     def _prepare(self, calls: int, shift: int) -> tuple[list[Case], list[Placed], int]:
         layout = Layout(shift)
         cases = [self._oracle.draw(Probe((), "own", trial=self._trial + n), timed=True) for n in range(calls)]
-        placed = [Placed.plan(layout, case.given.inputs, self._templates) for case in cases]
+        placed = [Placed.plan(layout, [case.given.inputs, case.given.cotangents], self._templates) for case in cases]
         self._trial += calls
         self._session.share(layout.end)
         if self._exchange.attach(self._baseline.runner):
@@ -145,7 +145,7 @@ class Race:
         self, runner: Runner, ask: Callable[[protocol.Request], protocol.Reply], model: int, placed: list[Placed]
     ) -> tuple[Round, protocol.Reply, list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]]:
         """One round, and a sample of its outputs as they were when the clock stopped. The runner ends up frozen."""
-        request = protocol.Time(model, [(each.inputs, each.outputs) for each in placed], self._tf32)
+        request = protocol.Time(model, [(each.inputs[0], each.inputs[1], each.outputs) for each in placed], self._tf32)
         if self._take_turns:
             torch.cuda.empty_cache()
             ask(protocol.Reserve(self._peaks.get(runner, 0)))

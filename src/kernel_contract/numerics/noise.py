@@ -31,13 +31,15 @@ class Widen(TorchDispatchMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
+        self.needed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if kwargs.get("dtype") == torch.float32:
-            kwargs["dtype"] = self._dtype
+            kwargs["dtype"], self.needed = self._dtype, True
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not func._schema.is_mutable:
+            self.needed = True
             return result if func.is_view else result.to(self._dtype)
         return result
 
@@ -78,6 +80,12 @@ class Noise(TorchDispatchMode):
             if shift is not None:
                 piece.add_(shift)
         return tensor
+
+    def blur(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place, the error of an operand or a result of one fused operator, made of products along any axis."""
+        precision, terms = self._precision, max(tensor.shape, default=1)
+        relative = precision.step + precision.summation(terms, correlated=terms / 16) + precision.tf32 * _TF32_LOSS / 2
+        return self.jitter(tensor, relative, self._grain)
 
     def _as_tf32(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():

@@ -205,10 +205,11 @@ class Host:
         set_math_policy(tf32_products=request.tf32, tf32_convolutions=request.tf32)
         torch.cuda.reset_peak_memory_stats()
         seconds, orders, launches = [], [], []
-        for inputs, targets in self._view(request.calls):
+        for inputs, cotangents, targets in self._view(request.calls):
+            timed = (run_model, [model, inputs, cotangents, []]) if cotangents else (model, inputs)
             self.launches.reset(tune=True)
             with torch.no_grad(), self._extensions.recording():
-                elapsed, result = self._stopwatch.time(model, inputs)
+                elapsed, result = self._stopwatch.time(*timed)
                 outputs = leaves(result)
                 if [y.shape for y in outputs] != [y.shape for y in targets] or not all(map(_plain, outputs)):
                     raise RuntimeError("a timed call did not return plain tensors of the right shapes")

@@ -78,7 +78,7 @@ class Call:
 @dataclass(frozen=True)
 class Time:
     model: int
-    calls: list[tuple[list[Any], list[Slot]]]
+    calls: list[tuple[list[Any], list[Slot | None], list[Slot]]]  # Inputs, cotangents and outputs.
     tf32: bool
 
 

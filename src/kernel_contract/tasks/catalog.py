@@ -100,17 +100,21 @@ def _declared(tree: ast.Module) -> Contract:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
         if "contract" in map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target])
     ]
-    if not values or not isinstance(values[-1], ast.Dict):
-        return Contract()
+    entries: list[tuple[object, ast.expr]] = []
+    match values[-1:]:
+        case [ast.Dict(keys=keys, values=items)]:
+            entries = [
+                (key.value, item) for key, item in zip(keys, items, strict=True) if isinstance(key, ast.Constant)
+            ]
+        case [ast.Call(func=ast.Name(id="dict"), keywords=keywords)]:
+            entries = [(each.arg, each.value) for each in keywords if each.arg]
     declared = {}
-    for key, value in zip(values[-1].keys, values[-1].values, strict=True):
-        name = key.value if isinstance(key, ast.Constant) else None
+    for name, value in entries:
         try:
             declared[name] = ast.literal_eval(value)
         except ValueError:
             if name in ("split", "level", "family"):
-                raise Unscorable(f"the problem's contract is invalid: {name!s} must be a literal") from None
-    declared.pop(None, None)
+                raise Unscorable(f"the problem's contract is invalid: {name} must be a literal") from None
     return parse_contract(declared)
 
 
@@ -132,6 +136,13 @@ def _describe(task: str) -> TaskInfo:
     )
 
 
+def is_gold(task: str) -> bool:
+    try:
+        return _describe(task).split == "gold"
+    except ValueError:
+        return False
+
+
 def list_tasks(
     sources: Sources = None,
     *,
@@ -141,11 +152,12 @@ def list_tasks(
 ) -> list[TaskInfo]:
     """The tasks in `sources` that match every filter. A source is an id, a file, a folder or a package's name.
 
-    The default is the built-in suite. Raises ValueError if a source is unreadable or nothing matches.
+    The default is the built-in suite. Gold tasks come only if `split` names them.
+    Raises ValueError if a source is unreadable or nothing matches.
     """
     tasks = [_describe(task) for task in dict.fromkeys(expand(sources))]
     matching = tasks
-    for field, given in (("split", split), ("level", level), ("family", family)):
+    for field, given in (("split", split or ("train", "test")), ("level", level), ("family", family)):
         if given is None:
             continue
         wanted = {given} if isinstance(given, str | int) else set(given)
@@ -172,6 +184,8 @@ def sample_tasks(
     if count < 0:
         raise ValueError(f"count must not be negative, and is {count}")
     tasks = list_tasks(sources, split=split or "train", level=level, family=family)
+    if any(task.split == "gold" for task in tasks):
+        raise ValueError('gold tasks are held out, and never sampled; list them with split="gold" to evaluate')
     generator, drawn = random.Random(seed), list[TaskInfo]()
     while len(drawn) < count:
         drawn += sorted(tasks, key=lambda _: generator.random())  # Unlike shuffle, the same in every Python.

@@ -75,8 +75,8 @@ class Problem:
         if missing := [name for name in _REQUIRED if not hasattr(own, name)]:
             raise Unscorable(f"the problem does not define {' or '.join(missing)}")
         self.contract = parse_contract(getattr(own, "contract", {}))
-        if unknown := sorted(set(self.contract.fixed) - self.literals.keys()):
-            raise Unscorable(f"the problem's contract fixes {unknown}, which are not module-level integers")
+        if unknown := sorted({*self.contract.fixed, *self.contract.reduced} - self.literals.keys()):
+            raise Unscorable(f"the problem's contract names {unknown}, which are not module-level integers")
         self.bounds = self._bounds_by_position(own)
         scopes = symtable.symtable(source, "<problem>", "exec").get_children()
         read = set().union(*(_globals_read(scope) for scope in scopes if scope.get_type() == "class"))
@@ -86,9 +86,9 @@ class Problem:
         if not self.contract.domain:
             return {}
         names = list(inspect.signature(own.Model.forward).parameters)[1:]
-        if unknown := sorted(self.contract.domain.keys() - set(names)):
-            raise Unscorable(f"the problem's contract bounds {unknown}, which are not arguments of forward")
-        return {names.index(name): bounds for name, bounds in self.contract.domain.items()}
+        if unknown := sorted(self.contract.domain.keys() - {*names, *self.literals}):
+            raise Unscorable(f"the problem's contract bounds {unknown}, which are not arguments of forward, or sizes")
+        return {names.index(name): bounds for name, bounds in self.contract.domain.items() if name in names}
 
     def _execute(self, shape: Shape) -> ModuleType:
         tree = ast.parse(self.source, self.name)
@@ -97,6 +97,10 @@ class Problem:
         sys.modules["problem"] = module = ModuleType("problem")
         exec(compile(tree, self.name, "exec"), vars(module))
         return module
+
+    def allows(self, shape: Shape) -> bool:
+        bounded = ((size, *self.contract.domain.get(name, (None, None))) for name, size in shape)
+        return all((low or 0) <= size <= (high or size) for size, low, high in bounded)
 
     def hidden_from_candidate(self, shape: Shape) -> bool:
         """True if this shape changes a global that the model reads: a candidate would never learn the new value."""

@@ -97,6 +97,8 @@ class Shapes:
 
     def _elements(self, shape: Shape) -> int | None:
         """Inputs, parameters and the largest result together. None if the reference refuses the shape."""
+        if not self._problem.allows(shape):
+            return None
         try:
             instance = self._instantiate(shape)
             largest = _LargestResult()
@@ -138,7 +140,11 @@ class Shapes:
         shape: Shape = ()
         stuck: set[str] = set()
         while (self.elements(shape) or 0) > budget:
-            values = {name: value for name, value in self._values(shape).items() if value > 3 and name not in stuck}
+            values = {
+                name: value
+                for name, value in self._values(shape).items()
+                if value // 2 >= self._problem.contract.reduced.get(name, 2) and name not in stuck
+            }
             if not values:
                 break
             name = max(values, key=values.__getitem__)

@@ -110,6 +110,10 @@ class Task:
         return self.problem.contract.backward and self.profile != "paper"
 
     @property
+    def training_step(self) -> bool:
+        return self.backward and self.problem.contract.training_step
+
+    @property
     def footprint(self) -> int:
         """Bytes of inputs, parameters and the largest result, at the task's own shape."""
         return (self.shapes.elements(()) or 0) * self.inputs.dtype.itemsize
@@ -157,6 +161,7 @@ class Task:
             dtypes=self.dtypes,
             backward=self.backward,
             training=self.training,
+            training_step=self.training_step,
             tf32=tf32,
             domain=self.problem.contract.domain,
             on_gpu=self.on_gpu,

@@ -21,11 +21,11 @@ _PROPERTIES = {
 }
 
 
-def install() -> None:
+def install(capability: int = 90) -> None:
     stand_in = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device=0: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_active_torch_device=lambda: torch.device("cuda", 0),
         utils=SimpleNamespace(get_device_properties=lambda device: _PROPERTIES),
     )

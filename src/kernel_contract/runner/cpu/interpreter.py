@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from kernel_contract.core.errors import describe
 from kernel_contract.core.tensors import leaves
+from kernel_contract.core.verdict import KernelUsage
 from kernel_contract.runner.cpu import arithmetic, compiler, libdevice, reductions, syntax
 from kernel_contract.runner.cpu.memory import Bounds, IllegalAccess
 from kernel_contract.runner.launches import CannotRun, Launches, TooManyPrograms
@@ -54,7 +55,7 @@ def _namespace(function: Any) -> dict[str, Any]:
     return _namespaces[function.fn]
 
 
-def install(launches: Launches) -> None:
+def install(launches: Launches, *, compile_too: bool = True) -> None:
     compiler.install()
     arithmetic.install()
     reductions.install()
@@ -64,8 +65,8 @@ def install(launches: Launches) -> None:
     compile_only = JITFunction.run
 
     def run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        kernel = compile_only(function, *args, grid=grid, warmup=True, **kwargs)
-        usage = compiler.usage(kernel)
+        kernel = compile_only(function, *args, grid=grid, warmup=True, **kwargs) if compile_too else None
+        usage = compiler.usage(kernel) if compile_too else KernelUsage(name=function.__name__)
         if warmup:
             return kernel
         bound = function.signature.bind(*args, **{k: v for k, v in kwargs.items() if k in function.arg_names})

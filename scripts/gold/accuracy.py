@@ -1,0 +1,75 @@
+"""Check every output and gradient of gdn_ref against fp64, and that a second call gives the same bits.
+
+On a GPU this runs lengths up to 4096 and every tile configuration. Without one, it interprets small shapes.
+"""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import torch
+import without_gpu
+from cases import GATES, Case, results
+
+from kernel_contract.core.tensors import same_bits
+
+# Relative L2 error.
+LIMITS = {"bfloat16": 5e-3, "float16": 1e-3, "float32": 1e-4}
+
+
+def small_cases() -> Iterator[Case]:
+    yield from (Case(member, "float32", (1, 70, 2, 16, 24), normalise=True) for member in GATES)
+    for member, gates in GATES.items():
+        # One head's scalar decay has so few independent gradients that they can all be small by chance.
+        yield Case(member, "bfloat16", (1, 150, 4 if gates.get("g") == "" else 1, 128, 64), states=False)
+    for decay in ("none", "strong", "steep", "resets"):
+        yield Case("gdn2", "bfloat16", (1, 130, 1, 64, 32), decay)
+        yield Case("gdn2", "float32", (1, 70, 1, 16, 16), decay)
+    yield Case("gdn2", "bfloat16", (1, 130, 1, 16, 16), "none")
+    yield Case("gdn2", "float16", (2, 64, 1, 100, 72), scale=0.5)
+    yield Case("gated_delta_rule", "float32", (3, 1, 1, 16, 16))
+    yield Case("kda", "float32", (1, 140, 2, 40, 16), borders=(0, 1, 1, 65, 140))
+
+
+def large_cases() -> Iterator[Case]:
+    for dtype in ("bfloat16", "float32"):
+        yield from (Case(member, dtype, (1, 4096, 2, 128, 128)) for member in GATES)
+    for member in GATES:
+        yield Case(member, shape=(4, 333, 16, 128, 128), decay="strong", normalise=True)
+        yield Case(member, shape=(1, 700, 3, 64, 128), decay="none", borders=(0, 64, 65, 400, 700))
+        yield Case(member, "float16", (8, 200, 16, 64, 64), "steep")
+
+
+def errors(case: Case, device: str) -> tuple[dict[str, float], bool]:
+    inputs, cotangents = case.draw(device)
+    with without_gpu.as_if_on_gpu() if device == "cpu" else nullcontext():
+        ours = results(case.ours, inputs, cotangents)
+        again = ours if device == "cpu" else results(case.ours, inputs, cotangents)
+    wide = {name: x.double() for name, x in inputs.items()}
+    exact = results(case.token_by_token, wide, [dy.double() for dy in cotangents])
+    found = {name: float((ours[name] - y).norm() / y.norm().clamp(min=1e-300)) for name, y in exact.items()}
+    return found, all(same_bits(ours[name], again[name]) for name in ours)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shard", default="0/1", help="I/N runs every Nth case, from the Ith")
+    shard, shards = map(int, parser.parse_args().shard.split("/"))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    launches = without_gpu.interpret() if device == "cpu" else None
+    print(torch.cuda.get_device_name() if device == "cuda" else "Interpreted on the CPU")
+    failures = 0
+    for case in [*(large_cases() if device == "cuda" else ()), *small_cases()][shard::shards]:
+        found, repeats = errors(case, device)
+        good = repeats and all(error <= LIMITS[case.dtype] for error in found.values())
+        failures += not good
+        figures = " ".join(f"{name} {error:.1e}" for name, error in found.items())
+        label = f"{case.member} {case.dtype} {case.shape} {case.decay}"
+        print("ok  " if good else "FAIL", label, figures, "" if repeats else "(does not repeat)", flush=True)
+    if launches and launches.out_of_bounds:
+        raise SystemExit("a kernel reads or writes outside its tensors")
+    raise SystemExit(f"{failures} cases fail" if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Judge gdn_ref on the gold tasks as an ordinary candidate, whole and with seeded faults.
+
+A runner cannot read the package, so its modules are joined into one file.
+"""
+
+import argparse
+import ast
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+from kernel_contract import Verifier, gdn_ref
+from kernel_contract.pool.parallel import Pool
+
+CLASSES = {"gdn2_backward": "Gdn2", "gated_delta_rule_backward": "GatedDeltaRule"}
+FORWARD_STEP = "state = state * fade[:, None] + change"
+FAULTS = {
+    "history_cut_off": (FORWARD_STEP, "state = state * fade[:, None] * (n % 16 != 15) + change"),
+    "gradient_history_cut_off": ("dstate = dstate * fade[:, None]", "dstate = dstate * fade[:, None] * (n % 16 != 15)"),
+    "narrow_state": (FORWARD_STEP, "state = (state * fade[:, None] + change).to(tl.bfloat16).to(tl.float32)"),
+    "missing_dg_term": ("dfade * tl.exp(tl.sum(g, 0)) + tl.sum(to_end, 0)", "tl.sum(to_end, 0)"),
+    "last_chunk_skipped": ("range(tl.cdiv(count, CHUNK))", "range(tl.maximum(count // CHUNK, 1))"),
+    "inverse_not_differentiated": ("da -= dot(dr, u)", "da -= 0 * dot(dr, u)"),
+    "inverse_cut_short": ("range(1, LEVELS)", "range(1, LEVELS - 1)"),
+    "final_state_gradient_ignored": ("None if dfinal is None else dfinal.contiguous()", "None"),
+    "normalisation_not_differentiated": ("dy - y * tl.sum(y * dy, 1)[:, None]", "dy"),
+    "decay_clamped": ("tl.where(g < -104, -104.0, g)", "tl.where(g < -5, -5.0, g)"),
+}
+
+
+def as_candidate(task: str, fault: str | None = None) -> str:
+    bodies, needs = {}, {}
+    for path in sorted(Path(gdn_ref.__file__).parent.glob("[!_]*.py")):
+        nodes = ast.parse(path.read_text()).body
+        ours = {n: n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and "gdn_ref" in n.module}
+        needs[path.stem] = [module.rpartition(".")[2] for module in ours.values()]
+        bodies[path.stem] = "\n".join(ast.unparse(node) for node in nodes if node not in ours)
+    source = "\n".join(bodies[name] for name in TopologicalSorter(needs).static_order())
+    if fault:
+        old, new = FAULTS[fault]
+        if source.count(old) != 1:
+            raise ValueError(f"the fault {fault} has {source.count(old)} sites, and needs one")
+        source = source.replace(old, new)
+    return f"{source}\nModelNew = {CLASSES[task]}\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*CLASSES, *FAULTS], help="tasks and faults")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    work = {task: (task, None) for task in CLASSES} | {fault: ("gdn2_backward", fault) for fault in FAULTS}
+
+    def judge(verifier: Verifier, name: str) -> bool:
+        task, fault = work[name]
+        verdict = verifier.verify(task, as_candidate(task, fault), seed=0)
+        passed = sum(gate.status == "pass" for gate in verdict.gates.values())
+        lines = [f"{name}: {verdict.outcome}, {passed} gates pass, speedup {verdict.speedup}. {verdict.reason}"]
+        print(
+            *lines, *(f"  {gate}: {result.reason}" for gate, result in verdict.failures.items()), sep="\n", flush=True
+        )
+        return verdict.outcome in (("wrong", "violation") if fault else ("pass",))
+
+    with Pool(Verifier(device=options.device, timeout=600), options.jobs) as pool:
+        misjudged = list(pool.map(judge, options.only or work)).count(False)
+    raise SystemExit(f"{misjudged} are misjudged" if misjudged else 0)
+
+
+if __name__ == "__main__":
+    main()

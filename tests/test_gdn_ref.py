@@ -1,0 +1,78 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from cases import Case
+
+from kernel_contract import gdn_ref
+
+SCRIPTS = Path(__file__).parents[1] / "scripts" / "gold"
+
+
+def script(name, *arguments):
+    """In a process of its own, because it patches Triton."""
+    command = [sys.executable, SCRIPTS / name, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.cpu
+def test_every_member_matches_fp64_at_small_shapes():
+    lines = script("accuracy.py").splitlines()
+    assert {line.split()[1] for line in lines if line.startswith("ok")} == set(gdn_ref.__all__)
+
+
+@pytest.mark.cpu
+def test_the_kernels_compile_for_blackwell_tensor_cores():
+    lines = script("resources.py", "100", "--members", "gdn2", "--dtypes", "bfloat16").splitlines()
+    scans = [line for line in lines if "reverse_scan_kernel" in line]
+    assert len(scans) == 2 and not any(": 0 tcgen05" in line or " 0 tensor columns" in line for line in scans)
+
+
+def test_the_oracle_agrees_with_fla():
+    naive = pytest.importorskip("fla.ops.gdn2.naive").naive_recurrent_gdn2
+    case = Case("gdn2", "float32", (2, 150, 2, 24, 16))
+    inputs, _ = case.draw("cpu")
+    exact = case.token_by_token({name: x.double() for name, x in inputs.items()})
+    for theirs, ours in zip(naive(**inputs, output_final_state=True), exact, strict=True):
+        assert (theirs - ours).norm() < 1e-6 * ours.norm()
+
+
+def test_the_oracle_agrees_with_the_closed_form_of_a_decaying_sum():
+    case = Case("ssd", "float32", (1, 140, 1, 16, 16), states=False, scale=1.0)
+    inputs = {name: x.double() for name, x in case.draw("cpu")[0].items()}
+    q, k, v, g = (x[0, :, 0] for x in inputs.values())
+    expected = (q @ k.T * (g.cumsum(0)[:, None] - g.cumsum(0)).exp()).tril() @ v
+    torch.testing.assert_close(case.token_by_token(inputs)[0][0, :, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({}, "must be on an NVIDIA GPU"),
+        ({"g": torch.zeros(1, 8, 2)}, r"g must be \[B, T, H, K\]"),
+        ({"beta": torch.zeros(1, 7, 2)}, r"beta must be \[B, T, H\] = \[1, 8, 2\]"),
+        ({"beta": None}, "beta must be a tensor"),
+        ({"v": torch.zeros(1, 8, 2, 16).double()}, "v must be bfloat16, float16 or float32"),
+        ({"v": torch.zeros(1, 8, 2, 16).half()}, "one dtype"),
+        ({"v": torch.zeros(1, 8, 2, 256), "initial_state": None}, "from 16 to 128"),
+        ({"cu_seqlens": torch.tensor([0, 3, 8])}, r"initial_state must be \[N, H, K, V\] = \[2, 2, 16, 16\]"),
+        ({"cu_seqlens": torch.tensor([0.0, 8])}, "int32 or int64"),
+    ],
+)
+def test_unsupported_input_names_its_cause(change, cause):
+    inputs, _ = Case("kda", "float32", (1, 8, 2, 16, 16)).draw("cpu")
+    with pytest.raises((TypeError, ValueError), match=cause):
+        gdn_ref.kda(**inputs | change)
+
+
+@pytest.mark.parametrize("borders", [[1, 8], [0, 7], [0, 5, 3, 8]])
+def test_borders_must_cover_the_tokens_in_order(borders, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    inputs, _ = Case("ssd", "float32", (1, 8, 2, 16, 16), states=False).draw("cpu")
+    with pytest.raises(ValueError, match="cu_seqlens must rise from 0 to the number of tokens, 8"):
+        gdn_ref.ssd(**inputs, cu_seqlens=torch.tensor(borders))
