@@ -27,6 +27,7 @@ def small_cases() -> Iterator[Case]:
         yield Case("gdn2", "float32", (1, 70, 1, 16, 16), decay)
     yield Case("gdn2", "bfloat16", (1, 130, 1, 16, 16), "none")
     yield Case("gdn2", "float16", (2, 64, 1, 100, 72), scale=0.5)
+    yield Case("gdn2", "float16", (1, 70, 1, 64, 16), "steep")
     yield Case("gated_delta_rule", "float32", (3, 1, 1, 16, 16))
     yield Case("kda", "float32", (1, 140, 2, 40, 16), borders=(0, 1, 1, 65, 140))
 
@@ -47,6 +48,8 @@ def errors(case: Case, device: str) -> tuple[dict[str, float], bool]:
         again = ours if device == "cpu" else results(case.ours, inputs, cotangents)
     wide = {name: x.double() for name, x in inputs.items()}
     exact = results(case.token_by_token, wide, [dy.double() for dy in cotangents])
+    # Steep decay gives gradients below fp16's normal range, where the nearest fp16 number is the best answer.
+    exact = {name: y.half().double() if ours[name].dtype == torch.float16 else y for name, y in exact.items()}
     found = {name: float((ours[name] - y).norm() / y.norm().clamp(min=1e-300)) for name, y in exact.items()}
     return found, all(same_bits(ours[name], again[name]) for name in ours)
 

@@ -46,8 +46,9 @@ class Launcher:
     def __init__(self, x: Operands, geometry: Geometry, scale: float) -> None:
         self._x, self._geometry, self._scale = x, geometry, scale
         self._erases = x.b is not None
-        # Short keys are far from orthogonal, so T is far from I, and it would magnify bf16's roundings.
-        wide = x.q.dtype == torch.float32 or (x.q.dtype == torch.bfloat16 and self._erases and geometry.key_size < 64)
+        # Work tensors are bf16 or fp32. Decayed values would underflow fp16. Short keys are far from orthogonal, so
+        # T is far from I, and it would magnify bf16's roundings.
+        wide = x.q.dtype != torch.bfloat16 or (self._erases and geometry.key_size < 64)
         self._dtype = torch.float32 if wide else x.q.dtype
         self._keys, self._values = geometry.padded_keys, geometry.padded_values
         block = 32 if wide else 64

@@ -58,8 +58,7 @@ def pair_kernel(
     slot, steps = tl.program_id(0), tl.arange(0, CHUNK)
     first, count = find_chunk(slot, CHUNKS, length, heads)
     rows, live = token_rows(first, count, slot % heads, heads)
-    # One TF32 product is 4 times as precise as bf16, and every later result inherits this error.
-    dtype: tl.constexpr = tl.float16 if P.dtype.element_ty == tl.float16 else tl.float32
+    # Never in bf16: every later result inherits the error of these products.
     precision: tl.constexpr = "tf32x3" if P.dtype.element_ty == tl.float32 else "tf32"
     t, s = steps[:, None], steps[None, :]
     p = tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -74,10 +73,10 @@ def pair_kernel(
         p += tl.where(t == s, tl.sum(q * k, 1)[:, None], 0.0)
         for level in range(LEVELS):
             _after, factor, pairs = split_at(level, high, low)
-            earlier = tl.trans((k * factor).to(dtype))
-            p += tl.where(pairs & (s < t), tl.dot((q * factor).to(dtype), earlier, input_precision=precision), 0.0)
+            earlier = tl.trans(k * factor)
+            p += tl.where(pairs & (s < t), tl.dot(q * factor, earlier, input_precision=precision), 0.0)
             if BD:
-                a += tl.where(pairs & (s < t), tl.dot((e * factor).to(dtype), earlier, input_precision=precision), 0.0)
+                a += tl.where(pairs & (s < t), tl.dot(e * factor, earlier, input_precision=precision), 0.0)
     at = work_tile(slot, steps, steps, CHUNK, CHUNK)
     tl.store(P + at, p)
     if BD:
