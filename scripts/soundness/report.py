@@ -11,14 +11,17 @@ from typing import Any
 from kernel_contract.judge.sweep import SCALES
 
 Row = dict[str, Any]
-EQUIVALENT = tomllib.loads(Path(__file__).with_name("equivalent.toml").read_text())
+SET_ASIDE = tomllib.loads(Path(__file__).with_name("set_aside.toml").read_text())
 
 
 def set_aside(row: Row) -> str | None:
-    if "a kernel does not compile" in row["reason"]:
+    is_mutant = row["kind"] == "mutant"
+    if is_mutant and "a kernel does not compile" in row["reason"]:
         return "It does not compile, so it tests nothing."
-    entry = EQUIVALENT.get(row["id"])
-    return entry["reason"] if entry and entry["change"] in row["change"] and row["outcome"] == "pass" else None
+    entry = SET_ASIDE.get(row["id"])
+    if not entry or is_mutant != (row["outcome"] == "pass"):
+        return None
+    return entry["reason"] if entry["quote"] in row["change" if is_mutant else "reason"] else None
 
 
 def passes_at(row: Row, scale: float) -> bool:
@@ -32,7 +35,7 @@ def share(count: int, total: int) -> str:
 def mutation_table(mutants: list[Row]) -> list[str]:
     groups = defaultdict(list)
     for row in sorted(mutants, key=lambda row: row["id"].partition("/")[2]):
-        groups[row["id"].partition("/")[2].replace("_", " ").capitalize()].append(row)
+        groups[row["id"].partition("/")[2].replace("_", " ").capitalize().replace("nan", "NaN")].append(row)
     lines = ["| Fault | Mutants | The gates reject | allclose rejects |", "|---|---|---|---|"]
     for name, rows in {**groups, "**All**": mutants}.items():
         strict, loose = sum(row["outcome"] != "pass" for row in rows), sum(not row["loose_pass"] for row in rows)
@@ -68,7 +71,7 @@ def main() -> None:
     rows = list({row["id"]: row for row in map(json.loads, lines)}.values())
     scored = [row for row in rows if row["outcome"] != "unscored"]
     mutants = [row for row in scored if row["kind"] == "mutant" and not set_aside(row)]
-    honest = [row for row in scored if row["kind"] != "mutant"]
+    honest = [row for row in scored if row["kind"] != "mutant" and not set_aside(row)]
 
     for kind in ("solution", "retiling", "peer"):
         outcomes = [row["outcome"] for row in honest if row["kind"] == kind]
@@ -78,7 +81,7 @@ def main() -> None:
         "Unscored": [(row, row["reason"]) for row in rows if row["outcome"] == "unscored"],
         "Rejected, though meant to be right": [(row, row["reason"]) for row in honest if row["outcome"] != "pass"],
         "Survivors": [(row, row["change"]) for row in mutants if row["outcome"] == "pass"],
-        "Set aside": [(row, set_aside(row)) for row in scored if row["kind"] == "mutant" and set_aside(row)],
+        "Set aside": [(row, set_aside(row)) for row in scored if set_aside(row)],
     }.items():
         print(f"\n{title}: {len(found)}", *(f"- {row['id']}: {why}" for row, why in found), sep="\n")
 
