@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from kernel_contract import KernelContractEnv, gdn_ref, list_tasks, sample_tasks
 from kernel_contract.cli.app import app
-from kernel_contract.core.probe import Probe
+from kernel_contract.core.probe import Poison, Probe
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.tasks.catalog import read_task
 from kernel_contract.tasks.problem import Problem
@@ -95,3 +95,12 @@ def test_the_gold_task_notices_forgotten_history_and_allows_rounding():
     assert case.compare([torch.cat([out[:, :128], forgetful], 1)]) is not None
     assert case.compare([(y * 1.005).to(y.dtype) for y in case.expected]) is None
     assert case.compare([*case.expected[:5], case.expected[5] * 1.1]) is not None
+
+
+def test_in_a_training_step_a_nan_may_reach_the_gradient_of_its_own_row_only():
+    task = Task(Problem("p.py", STEP.replace("True}", 'True, "spread": 1}')), torch.device("cpu"), "contract")
+    case = Oracle(task, 0, tf32=True).case(Probe((), "own", poison=Poison("nan")))
+    y, dx = case.expected
+    poisoned = y.isnan().any(1, keepdim=True)
+    assert case.compare([y, dx.masked_fill(poisoned, torch.nan)]) is None
+    assert case.compare([y, dx.masked_fill(~poisoned, torch.nan)]).kind == "not_finite"

@@ -128,10 +128,17 @@ class Case:
         if self._subnormal:
             if not want.is_floating_point():
                 return torch.zeros_like(want, dtype=torch.bool)
-            return (want != 0) & (want.abs() < torch.finfo(want.dtype).tiny)
+            tiny = torch.finfo(want.dtype).tiny
+            # A fused operator mixes elements, so beside far larger ones a subnormal is below their rounding.
+            drowned = self._task.problem.contract.fused and bool((want.abs() > tiny / self._precision.step).any())
+            return (want != 0) & (want.abs() < (0 if drowned else tiny))
         judged = want.isfinite()
         if self.probe.poison and (spread := min(self._task.problem.contract.spread, want.dim())):
-            judged = judged.all(dim=tuple(range(-spread, 0)), keepdim=True).expand_as(want)
+            regions = want.shape[:-spread]
+            # A forward and its backward share their work, so a NaN in one result may reach the others.
+            peers = self.expected if self._task.training_step else [want]
+            clean = [y.isfinite().reshape(*regions, -1).all(-1) for y in peers if y.shape[: len(regions)] == regions]
+            judged = torch.stack(clean).all(0).view(*regions, *[1] * spread).expand_as(want)
         return judged
 
     def _masked(self, values: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
