@@ -37,7 +37,7 @@ class KernelContractEnv(gymnasium.Env[str, str]):
         if tasks is None and split is None:
             split = "train"
         if split is level is family is None:
-            self._tasks = list(expand(tasks))  # Unread: a broken one gives unscored steps, and the rest go on.
+            self._tasks = list(expand(tasks))  # A broken one gives unscored steps, and the rest go on.
         else:
             self._tasks = [task.id for task in list_tasks(tasks, split=split, level=level, family=family)]
         if not self._tasks:
