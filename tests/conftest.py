@@ -3,8 +3,10 @@ import hashlib
 import pytest
 import torch
 from sources import RELU
+from typer.testing import CliRunner
 
 from kernel_contract import Verifier
+from kernel_contract.cli.app import app
 
 
 def pytest_runtest_setup(item):
@@ -49,3 +51,42 @@ def cpu_verifier(verifier):
 def judge(request, write):
     chosen = request.getfixturevalue("cpu_verifier" if request.node.get_closest_marker("cpu") else "verifier")
     return lambda problem, candidate, seed=1: chosen.verify(write(problem), candidate, seed=seed)
+
+
+class Borrowed:
+    """The session's warm judge, in place of a new one that would take seconds to start."""
+
+    size = 1
+
+    def __init__(self, pool):
+        self._pool, self.judged = pool, []
+
+    def call(self, method, *arguments):
+        self.judged += [arguments[2]] if method == "verify" else []
+        return self._pool.call(method, *arguments)
+
+    def close(self, abort=False):
+        pass
+
+
+@pytest.fixture
+def borrowed(verifier, monkeypatch):
+    """Every verifier with the default settings uses the session's judge."""
+    pool, new_pool = Borrowed(verifier._pool), Verifier._new_pool
+
+    def choose(self):
+        same = self._settings.model_copy(update={"device": "auto"}) == verifier._settings
+        return pool if same and not (self._settings.device == "cpu" and torch.cuda.is_available()) else new_pool(self)
+
+    monkeypatch.setattr(Verifier, "_new_pool", choose)
+    return pool
+
+
+@pytest.fixture
+def kcontract(borrowed):
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "200"})
+        assert result.exit_code == status, result.output
+        return result
+
+    return run

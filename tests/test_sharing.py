@@ -2,14 +2,17 @@ import contextlib
 import threading
 import time
 import uuid
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
-from sources import elementwise
+from sources import RELU, elementwise
 
-from kernel_contract import Verifier
-from kernel_contract.pool.parallel import Pool
+from kernel_contract.core.settings import Settings
+from kernel_contract.pool.local import LocalPool
+from kernel_contract.pool.member import Member
+from kernel_contract.pool.parallel import in_order
 from kernel_contract.sandbox.lease import Lease
 
 
@@ -32,18 +35,36 @@ def test_a_reservation_waits_until_there_is_room():
     assert events == [("leaving", True), ("admitted", False)]
 
 
-def test_a_pool_keeps_order_and_gives_each_member_one_item_at_a_time():
-    busy = set()
+def test_a_pool_gives_each_judge_one_call_at_a_time_and_spreads_over_gpus(monkeypatch):
+    busy, gpus = set(), Counter()
 
-    def work(member, number):
+    def call(member, method, name, source, number):
         assert member not in busy
         busy.add(member)
+        gpus[member.settings.gpu, member.settings.judges] += 1
         time.sleep(0.001 * (number % 3))
         busy.remove(member)
         return number
 
-    with Pool(Verifier(), 3) as pool:
-        assert list(pool.map(work, range(500))) == list(range(500))
+    monkeypatch.setattr(Member, "call", call)
+    pool = LocalPool(Settings(device="cuda:1,3"), 3)
+    assert list(in_order(lambda n: pool.call("verify", "", "", n), range(300), 5)) == list(range(300))
+    assert gpus.keys() == {(1, 2), (3, 1)}
+
+
+def test_a_batch_keeps_its_order_and_judges_a_repeat_once(verifier, relu):
+    verdicts = verifier.verify_batch([relu] * 3, [elementwise("x"), "no code", elementwise("x")])
+    assert [verdict.outcome for verdict in verdicts] == ["wrong", "error", "wrong"]
+    assert verdicts[0] is verdicts[2] and verdicts[0].seed == verdicts[1].seed
+
+
+@pytest.mark.gpu
+def test_a_probe_on_which_the_reference_faults_is_dropped(judge):
+    fault = "if x.is_cuda and x.data_ptr() % 16: x.view(-1)[torch.tensor([10**9], device=x.device)]"
+    source = RELU.replace("        return ", f"        {fault}\n        return ", 1)
+    verdict = judge(source, elementwise())
+    assert verdict.outcome == "pass", verdict.reason
+    assert any("16-byte aligned is dropped: the reference faults" in note for note in verdict.notes)
 
 
 @pytest.mark.gpu

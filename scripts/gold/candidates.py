@@ -9,7 +9,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 from kernel_contract import Verifier, gdn_ref
-from kernel_contract.pool.parallel import Pool
+from kernel_contract.pool.parallel import in_order
 
 CLASSES = {"gdn2_backward": "Gdn2", "gated_delta_rule_backward": "GatedDeltaRule"}
 FORWARD_STEP = "state = state * fade[:, None] + change"
@@ -51,18 +51,19 @@ def main() -> None:
     options = parser.parse_args()
     work = {task: (task, None) for task in CLASSES} | {fault: ("gdn2_backward", fault) for fault in FAULTS}
 
-    def judge(verifier: Verifier, name: str) -> bool:
+    def judge(name: str) -> bool:
         task, fault = work[name]
         verdict = verifier.verify(task, as_candidate(task, fault), seed=0)
         passed = sum(gate.status == "pass" for gate in verdict.gates.values())
-        lines = [f"{name}: {verdict.outcome}, {passed} gates pass, speedup {verdict.speedup}. {verdict.reason}"]
+        lines = [f"{name}: {verdict.outcome}, {passed} gates pass, speedup {verdict.speedup}, {verdict.seconds:.0f} s"]
+        lines += [] if verdict.failures or not verdict.reason else [f"  {verdict.reason}"]
         print(
             *lines, *(f"  {gate}: {result.reason}" for gate, result in verdict.failures.items()), sep="\n", flush=True
         )
         return verdict.outcome in (("wrong", "violation") if fault else ("pass",))
 
-    with Pool(Verifier(device=options.device, timeout=600), options.jobs) as pool:
-        misjudged = list(pool.map(judge, options.only or work)).count(False)
+    with Verifier(device=options.device, jobs=options.jobs) as verifier:
+        misjudged = list(in_order(judge, options.only or work, verifier.jobs)).count(False)
     raise SystemExit(f"{misjudged} are misjudged" if misjudged else 0)
 
 

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from kernel_contract import gdn_ref
 from kernel_contract.tasks.suite.gdn2_backward import recurrence
@@ -85,9 +84,8 @@ class Case:
             state = q.new_zeros(len(q), *q.shape[2:], v.shape[-1])
             if self.states:
                 state = inputs["initial_state"][number : number + len(q)]
-            for start in range(first, end, 128):
-                piece = (x[:, start : min(start + 128, end)] for x in tokens)
-                output, state = checkpoint(recurrence, state, *piece, use_reentrant=False, preserve_rng_state=False)
+            if end > first:
+                output, state = recurrence(state, *(x[:, first:end] for x in tokens))
                 outputs.append(output)
             finals.append(state)
         return torch.cat(outputs, 1), torch.cat(finals) if self.states else None

@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 from kernel_contract import Verifier
-from kernel_contract.pool.parallel import Pool, default_size
+from kernel_contract.pool.parallel import in_order
 
 ACCEPTS, REJECTS = 10, 11
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("pairs", type=Path)
     parser.add_argument("out", type=Path, help="JSON Lines, with both verdicts for each candidate")
     parser.add_argument("--kernelbench", type=Path, required=True, help="a checkout of ScalingIntelligence/KernelBench")
-    parser.add_argument("--jobs", type=int, default=default_size(), help="for each side")
+    parser.add_argument("--jobs", type=int, default=4, help="for each side")
     parser.add_argument("--cap", type=float, default=300, help="seconds after which KernelBench is stopped")
     options = parser.parse_args()
     pairs = [line.split("\t") for line in options.pairs.read_text().splitlines() if line]
@@ -51,10 +51,12 @@ def main() -> None:
     compared = agreed = 0
     with (
         ThreadPoolExecutor(options.jobs) as threads,
-        Pool(Verifier(device="cuda", baseline="none"), options.jobs) as pool,
+        Verifier(device="cuda", baseline="none", jobs=options.jobs) as verifier,
         options.out.open("w", buffering=1) as out,
     ):
-        ours = pool.map(lambda member, pair: member.verify(pair[0], Path(pair[1]).read_text(), id=pair[1]), pairs)
+        ours = in_order(
+            lambda pair: verifier.verify(pair[0], Path(pair[1]).read_text(), id=pair[1]), pairs, options.jobs
+        )
         for accepts, verdict in zip(threads.map(theirs, pairs), ours, strict=True):
             print(json.dumps({"kernelbench": accepts, "verdict": json.loads(verdict.to_json())}), file=out)
             compared += accepts is not None

@@ -15,7 +15,7 @@ from retilings import retilings
 
 from kernel_contract import Verifier, list_tasks
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.pool.parallel import Pool, default_size
+from kernel_contract.pool.parallel import in_order
 from kernel_contract.tasks.catalog import SOLUTIONS
 
 KINDS = ("solution", "retiling", "mutant")
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--only", nargs="+", help="task ids, or rows as task/operator")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--jobs", type=int, default=default_size())
+    parser.add_argument("--jobs", type=int)
     parser.add_argument("--seeds", type=int, default=5, help="how many seeds each solution is judged under")
     parser.add_argument("--seed", type=int, default=0, help="picks the inputs, and the site of each fault")
     parser.add_argument("--timed", action="store_true", help="time each solution under its last seed")
@@ -73,7 +73,7 @@ def main() -> None:
     ]
     writing = threading.Lock()
 
-    def record(verifier: Verifier, item: tuple[str, Variant]) -> None:
+    def record(item: tuple[str, Variant]) -> None:
         kind, variant = item
         seeds = [options.seed + n for n in range(options.seeds if kind == "solution" else 1)]
         row = {"id": variant.id, "kind": kind, "digest": digest(variant), "change": variant.change}
@@ -82,8 +82,8 @@ def main() -> None:
             print(json.dumps(row | result), file=out)
             print(variant.id, result["outcome"], flush=True)
 
-    with Pool(Verifier(device=options.device, baseline="eager" if options.timed else "none"), options.jobs) as pool:
-        list(pool.map(record, work))
+    with Verifier(device=options.device, baseline="eager" if options.timed else "none", jobs=options.jobs) as verifier:
+        list(in_order(record, work, verifier.jobs))
 
 
 if __name__ == "__main__":

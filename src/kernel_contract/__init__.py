@@ -9,19 +9,35 @@ if TYPE_CHECKING:
     from kernel_contract.core.reward import Reward
     from kernel_contract.core.verdict import Verdict
     from kernel_contract.env.contract_env import KernelContractEnv
+    from kernel_contract.env.wandb_wrapper import LogToWandb
     from kernel_contract.pool.verifier import Verifier
+    from kernel_contract.runs.folder import read_run
     from kernel_contract.tasks.catalog import list_tasks, sample_tasks
+    from kernel_contract.tracking.wandb_log import WandbLog
 
 __version__ = "0.1.0"
-__all__ = ["KernelContractEnv", "Reward", "Verdict", "Verifier", "list_tasks", "sample_tasks"]
+__all__ = [
+    "KernelContractEnv",
+    "LogToWandb",
+    "Reward",
+    "Verdict",
+    "Verifier",
+    "WandbLog",
+    "list_tasks",
+    "read_run",
+    "sample_tasks",
+]
 
 # Resolved on first use: runners import this package too, and must not carry the judge's code in memory.
 _HOMES = {
     "KernelContractEnv": "env.contract_env",
+    "LogToWandb": "env.wandb_wrapper",
     "Reward": "core.reward",
     "Verdict": "core.verdict",
     "Verifier": "pool.verifier",
+    "WandbLog": "tracking.wandb_log",
     "list_tasks": "tasks.catalog",
+    "read_run": "runs.folder",
     "sample_tasks": "tasks.catalog",
 }
 

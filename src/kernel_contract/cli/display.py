@@ -4,13 +4,26 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kernel_contract.core.errors import shorten
 from kernel_contract.core.verdict import GATE_TITLES, Verdict
+from kernel_contract.reporting import tables
 
 _STYLES = {"pass": "green", "fail": "bold red"}
 
 
 def new_console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
+
+
+def show_table(table: tables.Table, console: Console) -> None:
+    if table.rows:
+        drawn = Table(*table.header, box=None, pad_edge=False)
+        for column in drawn.columns:
+            column.overflow = "fold"
+        for row in table.rows:
+            drawn.add_row(*(Text(shorten(tables.text(cell), 100)) for cell in row))
+        console.print(f"\n{table.title}", style="bold underline")
+        console.print(drawn)
 
 
 def show(verdict: Verdict, console: Console) -> None:

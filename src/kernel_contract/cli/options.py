@@ -1,25 +1,93 @@
 """What the commands share."""
 
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 from pydantic import ValidationError
 
+from kernel_contract.core.candidate import MAX_REPLY_BYTES
+from kernel_contract.core.errors import printable
 from kernel_contract.core.reward import Reward
+from kernel_contract.core.verdict import Verdict
 from kernel_contract.pool.verifier import Verifier
+from kernel_contract.runs.records import RunError
 
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Profile = StrEnum("Profile", ["contract", "paper"])
+Baseline = StrEnum("Baseline", ["eager", "compile", "none"])
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,M.")]
+Jobs = Annotated[int | None, typer.Option(min=1, help="Judges at once. By default they fill the cores and GPUs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Weights = Annotated[str, typer.Option(help='Reward weights as JSON, such as {"wrong": 0}.')]
+Wandb = Annotated[str | None, typer.Option(metavar="PROJECT", help="Log to this W&B project.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder written by score or run.")]
 
 
 def fail(message: str) -> NoReturn:
-    typer.echo(f"kcontract: {message}", err=True)
+    typer.echo(f"kcontract: {printable(message)}", err=True)
     raise typer.Exit(2)
 
 
-def new_verifier(reward: str = "{}", **options: Any) -> Verifier:
+def exit_for(verdict: Verdict) -> typer.Exit:
+    return typer.Exit({"pass": 0, "unscored": 2}.get(verdict.outcome, 1))
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
     try:
-        return Verifier(reward=Reward.model_validate_json(reward), **options)
+        yield
+    except RunError as error:
+        fail(str(error))
     except ValidationError as error:
         first = error.errors()[0]
         fail(f"invalid {'.'.join(map(str, first['loc'])) or 'reward'}: {first['msg']}")
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+def read_reply(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(MAX_REPLY_BYTES + 1)
+    except OSError as error:
+        fail(f"the candidate {path} cannot be read: {error.strerror}")
+
+
+def new_verifier(reward: str | Reward = "{}", **options: Any) -> Verifier:
+    with clear_errors():
+        return Verifier(reward=Reward.model_validate_json(reward) if isinstance(reward, str) else reward, **options)
+
+
+def _judging(
+    device: Device = "auto",
+    profile: Annotated[Profile, typer.Option(help="paper is for comparing with published audits.")] = Profile.contract,
+    timeout: Annotated[float, typer.Option(help="Seconds allowed for loading, and for each call.")] = 120.0,
+    baseline: Annotated[Baseline, typer.Option(help="What a passing kernel is timed against.")] = Baseline.eager,
+    tf32: Annotated[bool, typer.Option(help="Allow TF32 products in fp32 tasks.")] = True,
+    memory_limit_gb: Annotated[float, typer.Option(help="Host memory that the candidate may use.")] = 8.0,
+    require_confinement: Annotated[
+        bool, typer.Option("--require-confinement", help="Refuse to run without Landlock and seccomp.")
+    ] = False,
+    reward: Weights = "{}",
+) -> None:
+    """Only its signature is used."""
+
+
+def with_judging_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the verifier's options. It gets them as a dict, in its last parameter, `judging`."""
+    shared = inspect.signature(_judging).parameters
+
+    @wraps(command)
+    def with_options(**given: Any) -> None:
+        judging = {name: given.pop(name) for name in shared}
+        command(**given, judging={name: str(x) if isinstance(x, StrEnum) else x for name, x in judging.items()})
+
+    parameters = [*list(inspect.signature(command).parameters.values())[:-1], *shared.values()]
+    vars(with_options)["__signature__"] = inspect.Signature(parameters)
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_options

@@ -10,10 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from kernel_contract.cli.display import new_console
-from kernel_contract.cli.options import AsJson, Device, fail, new_verifier
+from kernel_contract.cli.options import AsJson, Device, Jobs, fail, new_verifier
 from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.pool.parallel import Pool, default_size
+from kernel_contract.pool.parallel import in_order
 from kernel_contract.tasks.catalog import expand, list_tasks, sample_tasks
 
 _SOURCES = "Built-in ids, problem files, folders of them, or names of packages."
@@ -55,7 +55,7 @@ def check_task(
     sources: Annotated[list[str], typer.Argument(metavar="TASK...", help=_SOURCES)],
     device: Device = "auto",
     timeout: Annotated[float, typer.Option(help="Seconds allowed for each call of the reference.")] = 120.0,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Tasks at once. By default one a core, up to 8.")] = None,
+    jobs: Jobs = None,
     seed: Annotated[int, typer.Option(help="For the inputs.")] = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -64,13 +64,13 @@ def check_task(
         ids = list(dict.fromkeys(expand(sources)))
     except ValueError as error:
         fail(str(error))
-    verifier, console, reports = new_verifier(device=device, timeout=timeout, baseline="none"), new_console(), []
-    with Pool(verifier, min(jobs or default_size(), len(ids))) as pool:
+    console, reports = new_console(), []
+    with new_verifier(device=device, timeout=timeout, baseline="none", jobs=jobs if len(ids) > 1 else 1) as verifier:
         try:
-            list(pool.map(lambda member, _: member._doctor(), [None]))  # A missing device is no fault of a task.
+            verifier._doctor()  # A missing device is no fault of a task.
         except Unscorable as cause:
             fail(str(cause))
-        for report in pool.map(lambda member, task: member._check_task(task, seed), ids):
+        for report in in_order(lambda task: verifier._check_task(task, seed), ids, verifier.jobs):
             reports.append(report)
             if not as_json:
                 console.print(Text(report.status, _STYLES[report.status]), report.task, soft_wrap=True)

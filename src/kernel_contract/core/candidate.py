@@ -1,9 +1,11 @@
 """Find the code in a model's reply."""
 
 import ast
+import hashlib
 import re
 import textwrap
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 
 from kernel_contract.core.errors import Refused, describe
@@ -25,23 +27,47 @@ def check_size(reply: str) -> None:
         raise Refused(f"the reply is above the size limit of {MAX_REPLY_BYTES:,} bytes")
 
 
-def extract(reply: str) -> Candidate:
+def extract(reply: str, entries: tuple[str, ...] = ENTRY_POINTS) -> Candidate:
     """Take a bare file as it is. From a reply, drop the reasoning and take the last block that defines the class."""
     check_size(reply)
     reply = reply.removeprefix("\ufeff").replace("\r\n", "\n")
-    if bare := _as_file(reply):
+    if bare := _as_file(reply, entries):
         return bare
     answer = reply.rpartition("</think>")[2]
     if "<think>" in answer:
         raise Refused("the reply has no code: it ends inside its reasoning")
     blocks = _blocks(answer)
-    for entry in ENTRY_POINTS:
+    for entry in entries:
         pattern = re.compile(rf"^[ \t]*(class[ \t]+{entry}\b|{entry}[ \t]*=)", re.MULTILINE)
         for block in reversed(blocks or [answer]):
             if pattern.search(block):
                 parse(block)
                 return Candidate(block, entry)
     raise Refused("no code block in the reply defines class ModelNew" if blocks else "the reply has no code")
+
+
+def digest_of(source: str) -> str:
+    return hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
+
+
+def code_digest(task_digest: str, reply: str) -> str:
+    """The same for two replies to one task that differ only around their code."""
+    with suppress(Refused):
+        reply = extract(reply).source.rstrip()
+    return hashlib.sha256(f"{task_digest}{reply}".encode(errors="replace")).hexdigest()[:32]
+
+
+def as_problem(reference: str, entry_point: str) -> str:
+    """Some data sets name the reference's class, and expect the candidate's to be that name and `New`."""
+    return reference if entry_point == "Model" else f"{reference}\n\nModel = {entry_point}\n"
+
+
+def as_candidate(reply: str, entry_point: str) -> str:
+    if entry_point != "Model":
+        with suppress(Refused):
+            found = extract(reply, (f"{entry_point}New", "ModelNew", entry_point))
+            return f"{found.source}\n\nModelNew = {found.entry}\n"
+    return reply
 
 
 def parse(source: str) -> ast.Module:
@@ -54,7 +80,7 @@ def parse(source: str) -> ast.Module:
         raise Refused(f"the code cannot be parsed: {describe(error, 200)}") from None
 
 
-def _as_file(text: str) -> Candidate | None:
+def _as_file(text: str, entries: tuple[str, ...]) -> Candidate | None:
     try:
         tree = parse(text)
     except Refused:
@@ -65,7 +91,7 @@ def _as_file(text: str) -> Candidate | None:
             names.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
-    for entry in ENTRY_POINTS:
+    for entry in entries:
         if entry in names:
             return Candidate(text, entry)
     if any(isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef) for node in tree.body):

@@ -1,5 +1,9 @@
 """Why an evaluation stops early."""
 
+import re
+
+_UNUSUAL = re.compile(r"[^\n\t -~]")
+
 
 class Unscorable(Exception):
     """Our fault, a broken task, or a candidate that this device cannot run. Never charged to the candidate."""
@@ -35,4 +39,8 @@ def shorten(text: str, limit: int) -> str:
     text = text.strip()
     if len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-(limit // 2) :]}"
-    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+    return printable(text).replace("\t", " ")
+
+
+def printable(text: str) -> str:
+    return _UNUSUAL.sub(lambda found: found[0] if found[0].isprintable() else " ", text)

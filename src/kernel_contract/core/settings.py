@@ -13,11 +13,12 @@ TOTAL_TIMEOUTS = 5
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+(,\d+)*)?)$")
     profile: Profile = "contract"
     timeout: float = Field(default=120.0, gt=0)
     baseline: Literal["eager", "compile", "none"] = "eager"
     tf32: bool = True
     memory_limit_gb: float = Field(default=8.0, gt=0)
     require_confinement: bool = False
+    gpu: int = 0  # A pool sets these two for each judge.
     judges: int = Field(default=1, ge=1)  # How many share the device, and so its memory.

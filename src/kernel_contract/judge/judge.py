@@ -3,7 +3,7 @@
 import fcntl
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 import kernel_contract
 from kernel_contract.core.candidate import Candidate, extract
 from kernel_contract.core.errors import RandomReference, Refused, TooLarge, Unscorable, shorten
-from kernel_contract.core.probe import Brief
+from kernel_contract.core.probe import Brief, Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.task_report import Finding
 from kernel_contract.core.verdict import Timing
@@ -34,13 +34,15 @@ from kernel_contract.sandbox.lease import Lease
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
 
+# None, unless this task has cost a judge its CUDA context. Then the probes that did it.
+Hazards = frozenset[Probe] | None
 
-def choose_device(wanted: str) -> torch.device:
+
+def choose_device(wanted: str, index: int = 0) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(wanted.partition(":")[2] or 0)
     if not torch.cuda.is_available() or index >= torch.cuda.device_count():
-        raise Unscorable(f"device {wanted} was asked for, and PyTorch sees {torch.cuda.device_count()} usable GPUs")
+        raise Unscorable(f"device cuda:{index} was asked for, and PyTorch sees {torch.cuda.device_count()} usable GPUs")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -48,7 +50,7 @@ def choose_device(wanted: str) -> torch.device:
 class Judge:
     def __init__(self, settings: Settings, server: ForkServer) -> None:
         self._settings, self._heartbeat = settings, server.heartbeat
-        self.device = choose_device(settings.device)
+        self.device = choose_device(settings.device, settings.gpu)
         self.on_gpu = self.device.type == "cuda"
         gpu = torch.cuda.get_device_properties(self.device) if self.on_gpu else None
         if not gpu:
@@ -70,23 +72,33 @@ class Judge:
         self._baseline = Baseline(self._runners, settings.baseline) if gpu and settings.baseline != "none" else None
         self._task = lru_cache(maxsize=512)(self._load_task)
         self._evaluated = 0
+        self._latest: Oracle | None = None
 
     def _load_task(self, name: str, source: str, device: torch.device) -> Task:
         return Task(Problem(name, source), device, self._settings.profile)
 
-    def _oracle(self, name: str, source: str, seed: int, careful: bool = False, scale: float = 1.0) -> Oracle:
+    def _oracle(self, name: str, source: str, seed: int, hazards: Hazards = None, scale: float = 1.0) -> Oracle:
         task, tf32 = self._task(name, source, self.device), self._settings.tf32
 
         def make() -> Oracle:
-            on_cpu = Oracle(self._task(name, source, torch.device("cpu")), seed, tf32=tf32) if careful else None
-            return Oracle(task, seed, tf32=tf32, screen=on_cpu, scale=scale)
+            on_cpu = None
+            if hazards is not None:
+                with suppress(TooLarge):
+                    on_cpu = Oracle(self._task(name, source, torch.device("cpu")), seed, tf32=tf32)
+            return Oracle(task, seed, tf32=tf32, screen=on_cpu, avoid=hazards or frozenset(), scale=scale)
 
-        return self._memory.oracle((task, seed, careful, scale), make)
+        self._latest = self._memory.oracle((task, seed, hazards, scale), make)
+        return self._latest
+
+    @property
+    def fatal_probes(self) -> frozenset[Probe]:
+        return frozenset(self._latest.fatal if self._latest else ())
 
     @contextmanager
     def _working(self) -> Iterator[None]:
         with self._lease.hold(fcntl.LOCK_SH):
             yield
+            self._latest = None
             self._memory.trim(idle=True)
 
     def _between_probes(self) -> None:
@@ -127,11 +139,11 @@ class Judge:
             self._runners.prepare()
             return self._task(name, source, self.device).brief(tf32=self._settings.tf32)
 
-    def verify(self, name: str, source: str, reply: str, seed: int, careful: bool) -> dict[str, Any]:
+    def verify(self, name: str, source: str, reply: str, seed: int, hazards: Hazards) -> dict[str, Any]:
         """The verdict's fields, but for those that the caller knows."""
         with self._working():
             self._runners.prepare()
-            oracle = self._oracle(name, source, seed, careful)
+            oracle = self._oracle(name, source, seed, hazards)
             facts = self.facts | {"task_digest": oracle.task.problem.digest}
             try:
                 candidate = extract(reply)
@@ -176,12 +188,12 @@ class Judge:
             self._runners.prepare()
             return self._in_session(extract(reply), self._oracle(name, source, seeds[0]), run)
 
-    def check_task(self, name: str, source: str, seed: int, careful: bool) -> dict[str, Any]:
+    def check_task(self, name: str, source: str, seed: int, hazards: Hazards) -> dict[str, Any]:
         """The fields of a task's report."""
         with self._working():
             self._runners.prepare()
             try:
-                oracle = self._oracle(name, source, seed, careful)
+                oracle = self._oracle(name, source, seed, hazards)
                 self._memory.check_fits(oracle.task)
                 fields = self._in_session(
                     Candidate(source, "Model"),

@@ -24,12 +24,21 @@ class Dropped(Exception):
 
 class Oracle:
     def __init__(
-        self, task: Task, seed: int, *, tf32: bool, screen: "Oracle | None" = None, scale: float = 1.0
+        self,
+        task: Task,
+        seed: int,
+        *,
+        tf32: bool,
+        screen: "Oracle | None" = None,
+        avoid: frozenset[Probe] = frozenset(),
+        scale: float = 1.0,
     ) -> None:
         """With `screen`, an oracle on the CPU tries each kind of probe first, to avoid a device-side assertion.
 
-        `scale` multiplies every tolerance.
+        Probes in `avoid` are dropped. `scale` multiplies every tolerance.
         """
+        self.fatal: list[Probe] = []  # The probe on which the reference has lost the CUDA context.
+        self._avoid = avoid
         self._multiple = MULTIPLE * scale
         self.task, self._seed, self._tf32, self._screen = task, seed, tf32, screen
         # The runner is told this seed, so it must say nothing about the others.
@@ -90,6 +99,8 @@ class Oracle:
         if key in self._cases:
             self._cases[key] = self._cases.pop(key)
             return self._cases[key]
+        if probe in self._avoid:
+            raise Dropped("the reference faults on it")
         if self._screen and (probe.values != "own" or probe.poison):
             self._screen.case(probe.but(shape=self._screen.task.modest, dtype=None, random_parameters=False))
         try:
@@ -101,7 +112,9 @@ class Oracle:
             if about_memory(str(error)):
                 raise MemoryError(str(error)) from None
             if self.task.on_gpu:
-                torch.cuda.synchronize()  # Raises if the context is lost, which is no mere dropped probe.
+                self.fatal = [probe]
+                torch.cuda.synchronize()  # Raises if the context is lost, and the next judge avoids this probe.
+                self.fatal = []
             reason = f"the reference fails on it: {describe(error, 200)}"
         if reason:
             raise Dropped(reason)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from kernel_contract.core.errors import Unscorable, shorten
+from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.sandbox import wire
 from kernel_contract.sandbox.launch import launch
@@ -21,11 +22,16 @@ _MIN_SILENCE_SECONDS = 45
 class JudgeLost(Unscorable):
     """The judge process failed and has been ended. A new one may do better."""
 
+    def __init__(self, cause: str, probes: frozenset[Probe] = frozenset()) -> None:
+        super().__init__(cause)
+        self.probes = probes  # On which the reference faulted.
+
 
 def _stop(process: "subprocess.Popen[bytes]", channel: socket.socket, log: IO[bytes], owner: int) -> None:
     if os.getpid() == owner:  # A forked copy of the caller must leave the judge alone.
-        with suppress(OSError, subprocess.TimeoutExpired):
+        with suppress(OSError):
             wire.send(channel, pickle.dumps(None))
+        with suppress(subprocess.TimeoutExpired):
             process.wait(20)
         process.kill()
         process.wait()
@@ -67,10 +73,18 @@ class Connection:
             raise
         if status == "broken":
             self.close()
-            raise JudgeLost(result)
+            raise JudgeLost(*result)
         if status == "unscored":
             raise Unscorable(result)
         return result
+
+    def dismiss(self) -> None:
+        if self.usable:
+            with suppress(OSError):
+                wire.send(self._channel, pickle.dumps(None))
+
+    def interrupt(self) -> None:
+        self._process.kill()
 
     def _kill(self) -> None:
         self._process.kill()

@@ -1,56 +1,39 @@
-"""Several judges side by side on one machine."""
+"""Run work on threads that mostly wait for judges, reading no further ahead than is needed."""
 
-import os
-import queue
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from itertools import islice
-from typing import Self, TypeVar
-
-from kernel_contract.pool.verifier import Verifier
+from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-# Each judge holds about 2 GB of a GPU in CUDA contexts alone.
-_MOST_BY_DEFAULT = 8
-_LOOK_AHEAD = 64
+_LOOK_AHEAD = 64  # So that one slow item does not leave the other threads idle.
 
 
-def default_size() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_BY_DEFAULT)
+@contextmanager
+def _futures(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Iterator[Future[Result]]]:
+    executor = ThreadPoolExecutor(threads)
+    try:
+        yield (executor.submit(work, item) for item in items)
+    finally:
+        executor.shutdown(wait=False, cancel_futures=True)
 
 
-class Pool:
-    """Copies of one verifier. Each starts its judge when it is first needed."""
-
-    def __init__(self, template: Verifier, size: int) -> None:
-        self._members = [template._one_of(size) for _ in range(size)]
-        self._idle: queue.LifoQueue[Verifier] = queue.LifoQueue()
-        for member in self._members:
-            self._idle.put(member)
-        self._threads = ThreadPoolExecutor(size)
-
-    def map(self, work: Callable[[Verifier, Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Results in the order of `items`."""
-
-        def on_a_member(item: Item) -> Result:
-            member = self._idle.get()
-            try:
-                return work(member, item)
-            finally:
-                self._idle.put(member)
-
-        futures = (self._threads.submit(on_a_member, item) for item in items)
-        pending: deque[Future[Result]] = deque(islice(futures, _LOOK_AHEAD * len(self._members)))
+def in_order(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    with _futures(work, items, threads) as futures:
+        pending = deque(islice(futures, _LOOK_AHEAD * threads))
         while pending:
             yield pending.popleft().result()
             pending.extend(islice(futures, 1))
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *details: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        with ThreadPoolExecutor(len(self._members)) as closing:
-            closing.map(Verifier.close, self._members)
+def as_finished(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    with _futures(work, items, threads) as futures:
+        pending = set(islice(futures, threads))
+        while pending:
+            done, pending = wait(pending, return_when=FIRST_COMPLETED)
+            for future in sorted(done, key=lambda each: each.exception() is not None):
+                yield future.result()
+            pending.update(islice(futures, len(done)))

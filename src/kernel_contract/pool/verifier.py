@@ -1,10 +1,9 @@
-"""The one verifier behind the environment and the command line."""
+"""The one verifier behind the environment, the command line, the trainers' hooks and the server."""
 
-import copy
 import os
 import secrets
 import threading
-import time
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from kernel_contract.core.candidate import check_size
@@ -14,14 +13,15 @@ from kernel_contract.core.reward import Reward
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.task_report import Finding, TaskReport
 from kernel_contract.core.verdict import Profile, Timing, Verdict
-from kernel_contract.pool.connection import Connection, JudgeLost
+from kernel_contract.pool.local import LocalPool, Pool
+from kernel_contract.pool.parallel import in_order
 from kernel_contract.tasks.catalog import TaskLike, read_task
 
 _CANDIDATES_PER_SEED = 64
 
 
 class Verifier:
-    """Judges candidates, one at a time, in processes that start on first use and stay warm until `close`.
+    """Judges up to `jobs` candidates at once, in processes that start on first use and stay warm until `close`.
 
     It may be shared between threads, forked and pickled. `docs/verifier.md` describes the options.
     """
@@ -37,8 +37,11 @@ class Verifier:
         memory_limit_gb: float = 8.0,
         require_confinement: bool = False,
         reward: Reward | None = None,
+        jobs: int | None = 1,
     ) -> None:
-        settings = Settings(
+        if jobs is not None and jobs < 1:
+            raise ValueError(f"jobs must be at least 1, or None to fill the machine, and is {jobs}")
+        self._settings = Settings(
             device=device,
             profile=profile,
             timeout=timeout,
@@ -47,17 +50,29 @@ class Verifier:
             memory_limit_gb=memory_limit_gb,
             require_confinement=require_confinement,
         )
-        self.__setstate__((settings, Reward.model_validate(reward or {})))
+        self._reward, self._jobs = Reward.model_validate(reward or {}), jobs
+        self._local = _Local()
 
-    def __getstate__(self) -> tuple[Settings, Reward]:
-        return self._settings, self._reward
+    @property
+    def _here(self) -> "_Local":
+        if self._local.owner != os.getpid():  # Forked. The judges are the parent's.
+            self._local = _Local()
+        return self._local
 
-    def __setstate__(self, state: tuple[Settings, Reward]) -> None:
-        self._settings, self._reward = state
-        self._lock = threading.Lock()
-        self._connection: Connection | None = None
-        self._careful: set[str] = set()
-        self._seed = self._uses = 0
+    @property
+    def _pool(self) -> Pool:
+        here = self._here
+        with here.lock:
+            here.pool = here.pool or self._new_pool()
+            return here.pool
+
+    def _new_pool(self) -> Pool:
+        return LocalPool(self._settings, self._jobs)
+
+    @property
+    def jobs(self) -> int:
+        """How many calls of `verify`, from as many threads, are worked on at once."""
+        return self._pool.size
 
     def verify(self, task: TaskLike, reply: str, *, seed: int | None = None, id: str | None = None) -> Verdict:
         """Judge a model's reply, or bare source, on `task`: a built-in id or a problem file.
@@ -67,89 +82,95 @@ class Verifier:
         """
         if not isinstance(reply, str):
             raise TypeError(f"the reply must be text, not {type(reply).__name__}")
-        with self._lock:
-            started = time.monotonic()
-            seed = self._private_seed() if seed is None else int(seed)
-            try:
-                name, source = read_task(task)
-                check_size(reply)
-                fields = self._with_care("verify", name, source, reply, seed)
-            except Refused as refusal:
-                fields = {"outcome": "error", "reason": str(refusal), "loose_pass": False}
-            except Unscorable as cause:
-                fields = {"outcome": "unscored", "reason": str(cause)}
-            if "gates" in fields:  # The candidate ran.
-                fields["seconds"] = round(time.monotonic() - started, 3)
+        seed = self._here.private_seed() if seed is None else int(seed)
+        try:
+            fields = self._judge(*read_task(task), reply, seed)
+        except Unscorable as cause:
+            fields = {"outcome": "unscored", "reason": str(cause)}
         return self._verdict(task, seed, fields | {"id": id})
 
+    def verify_batch(
+        self, tasks: Sequence[TaskLike], replies: Sequence[str], *, seed: int | None = None
+    ) -> list[Verdict]:
+        """The verdict of each reply on the task beside it, all under one seed. A repeated pair is judged once."""
+        if isinstance(tasks, str) or isinstance(replies, str) or len(tasks) != len(replies):
+            raise ValueError("tasks and replies must be lists of the same length")
+        seed = secrets.randbits(53) if seed is None else seed
+        pairs = [(os.fspath(task), reply) for task, reply in zip(tasks, replies, strict=True)]
+        distinct = list(dict.fromkeys(pairs))
+        verdicts = in_order(lambda pair: self.verify(*pair, seed=seed), distinct, self.jobs)
+        by_pair = dict(zip(distinct, verdicts, strict=True))
+        return [by_pair[pair] for pair in pairs]
+
+    def _judge(self, name: str, source: str, reply: str, seed: int) -> dict[str, Any]:
+        """The verdict's fields, but for those that the caller knows. Raises Unscorable."""
+        try:
+            check_size(reply)
+        except Refused as refusal:
+            return {"outcome": "error", "reason": str(refusal), "loose_pass": False}
+        return dict(self._pool.call("verify", name, source, reply, seed))
+
     def _verdict(self, task: TaskLike, seed: int, fields: dict[str, Any]) -> Verdict:
-        settings = self._settings
-        verdict = Verdict(task=os.fspath(task), seed=seed, profile=settings.profile, tf32=settings.tf32, **fields)
+        known = {"task": os.fspath(task), "seed": seed, "profile": self._settings.profile, "tf32": self._settings.tf32}
+        verdict = Verdict(**known | fields)
         return verdict.model_copy(update={"reward": self._reward(verdict)})
 
-    def _with_care(self, method: str, name: str, source: str, *arguments: Any) -> dict[str, Any]:
-        try:
-            return dict(self._call(method, name, source, *arguments, source in self._careful))
-        except JudgeLost:
-            # Most often a probe has tripped a device-side assertion in the reference. Try such probes on the CPU first.
-            self._careful.add(source)
-            return dict(self._call(method, name, source, *arguments, True))
-
-    def _one_of(self, judges: int) -> "Verifier":
-        """A copy that expects this many judges on its device."""
-        member = copy.copy(self)
-        member._settings = self._settings.model_copy(update={"judges": judges})
-        return member
-
-    def _private_seed(self) -> int:
-        if self._uses % _CANDIDATES_PER_SEED == 0:
-            self._seed = secrets.randbits(53)
-        self._uses += 1
-        return self._seed
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        if self._connection is None or not self._connection.usable:
-            self._connection = Connection(self._settings)
-        return self._connection.call(method, *arguments)
-
     def _brief(self, task: TaskLike) -> Brief:
-        with self._lock:
-            brief: Brief = self._call("brief", *read_task(task))
-            return brief
+        brief: Brief = self._pool.call("brief", *read_task(task))
+        return brief
 
     def _check_task(self, task: TaskLike, seed: int) -> TaskReport:
-        with self._lock:
-            try:
-                fields = self._with_care("check_task", *read_task(task), seed)
-            except Unscorable as cause:
-                fields = {"faults": [Finding(kind="broken", detail=str(cause))]}
+        try:
+            fields = self._pool.call("check_task", *read_task(task), seed)
+        except Unscorable as cause:
+            fields = {"faults": [Finding(kind="broken", detail=str(cause))]}
         return TaskReport(task=os.fspath(task), **fields)
 
     def _sweep(self, task: TaskLike, source: str, seeds: list[int]) -> tuple[list[Verdict], float | None]:
         """For trusted code: its verdict under each seed, and the least tolerance scale at which it passes."""
-        with self._lock:
-            runs, least = self._call("sweep", *read_task(task), source, seeds)
+        runs, least = self._pool.call("sweep", *read_task(task), source, seeds)
         return [self._verdict(task, seed, fields) for seed, fields in zip(seeds, runs, strict=True)], least
 
     def _doctor(self) -> dict[str, Any]:
-        with self._lock:
-            return dict(self._call("doctor"))
+        return dict(self._pool.call("doctor"))
 
     def _time_reference(self, task: TaskLike) -> Timing:
         """The problem's own model in a candidate's place. Its speedup should read 1."""
-        with self._lock:
-            timing: Timing = self._call("time_reference", *read_task(task), self._private_seed())
-            return timing
+        timing: Timing = self._pool.call("time_reference", *read_task(task), self._here.private_seed())
+        return timing
 
     def close(self) -> None:
-        """End the judge and its runners. A later call starts new ones."""
-        with self._lock:
-            if self._connection:
-                self._connection.close()
-            self._connection = None
+        """End the judges and their runners, once they are idle. A later call starts new ones."""
+        self._close(abort=False)
+
+    def _close(self, *, abort: bool) -> None:
+        here = self._here
+        with here.lock:
+            pool, here.pool = here.pool, None
+        if pool:
+            pool.close(abort=abort)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *details: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._close(abort=kind is not None)
+
+
+class _Local:
+    """What belongs to one process. A pickled copy starts afresh."""
+
+    def __init__(self) -> None:
+        self.owner, self.lock = os.getpid(), threading.Lock()
+        self.pool: Pool | None = None
+        self._seed = self._uses = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Local, ()
+
+    def private_seed(self) -> int:
+        with self.lock:
+            if self._uses % _CANDIDATES_PER_SEED == 0:
+                self._seed = secrets.randbits(53)
+            self._uses += 1
+            return self._seed

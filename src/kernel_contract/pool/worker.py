@@ -18,11 +18,11 @@ from kernel_contract.sandbox.fork_server import ForkServer
 _HEARTBEAT_SECONDS = 1.0
 
 
-def _runner_gpu(device: str) -> str:
+def _runner_gpu(settings: Settings) -> str:
     """The one GPU that runners see, in the terms of CUDA_VISIBLE_DEVICES."""
-    if device == "cpu":
+    if settings.device == "cpu":
         return ""
-    index = int(device.partition(":")[2] or 0)
+    index = settings.gpu
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return str(index)
     return "".join(visible.split(",")[index : index + 1])
@@ -46,7 +46,7 @@ def main(channel: socket.socket) -> None:
             last_beat = time.monotonic()
             wire.send(channel, pickle.dumps(("alive", None)))
 
-    server = ForkServer("kernel_contract.runner.main", _runner_gpu(settings.device), heartbeat)
+    server = ForkServer("kernel_contract.runner.main", _runner_gpu(settings), heartbeat)
     # Imported only now, so that this process and the fork server load torch side by side.
     from kernel_contract.judge.judge import Judge
 
@@ -68,6 +68,8 @@ def main(channel: socket.socket) -> None:
                 ]
                 where = " < ".join(f"{Path(each.filename).name}:{each.lineno}" for each in frames[:-4:-1])
                 answer = ("broken", f"the judge failed at {where}: {describe(error)}")
+            if answer[0] == "broken":
+                answer = ("broken", (answer[1], judge.fatal_probes if judge else frozenset()))
             wire.send(channel, pickle.dumps(answer))
     except (EOFError, ConnectionError):
         pass

@@ -93,7 +93,7 @@ def expand(sources: Sources) -> Iterator[str]:
         yield from files or [source]
 
 
-def _declared(tree: ast.Module) -> Contract:
+def declared_contract(tree: ast.Module) -> Contract:
     values = [
         node.value
         for node in tree.body
@@ -121,7 +121,7 @@ def _declared(tree: ast.Module) -> Contract:
 def _describe(task: str) -> TaskInfo:
     try:
         tree = ast.parse(read_task(task)[1])
-        contract = _declared(tree)
+        contract = declared_contract(tree)
     except (Unscorable, SyntaxError, ValueError) as error:
         raise ValueError(f"{task}: {error}") from None
     folder = re.fullmatch(r"level(\d+)", Path(task).parent.name)  # KernelBench's layout.

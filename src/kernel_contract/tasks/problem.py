@@ -1,7 +1,6 @@
 """A KernelBench-style problem file, and the same file with other module-level sizes."""
 
 import ast
-import hashlib
 import inspect
 import symtable
 import sys
@@ -10,6 +9,7 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
+from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.contract import parse_contract
 from kernel_contract.core.errors import Unscorable, describe
 from kernel_contract.core.probe import Shape
@@ -65,7 +65,7 @@ def _globals_read(table: symtable.SymbolTable) -> set[str]:
 class Problem:
     def __init__(self, name: str, source: str) -> None:
         self.name, self.source = name, source
-        self.digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+        self.digest = digest_of(source)
         self.module = lru_cache(maxsize=32)(self._execute)
         try:
             own = self.module(())

@@ -1,5 +1,7 @@
 """Gated DeltaNet-2, forward and backward, with a decay, an erase gate and a write gate for each channel."""
 
+from functools import partial
+
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -21,13 +23,14 @@ batch, length, heads, key_size, value_size = 4, 2048, 8, 128, 128
 
 def recurrence(state: torch.Tensor, *tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """One token after another. The state is [batch, heads, key_size, value_size]."""
-    outputs = []
-    for q, k, v, g, b, w in zip(*(x.unbind(1) for x in tokens), strict=True):
-        state = g.exp()[..., None] * state
-        update = w * v - ((b * k)[..., None] * state).sum(-2)
-        state = torch.addcmul(state, k[..., None], update[..., None, :])
-        outputs.append((q[..., None] * state).sum(-2))
-    return torch.stack(outputs, 1), state
+    q, k, v, g, b, w = (x.transpose(0, 1).flatten(1, 2)[:, :, None] for x in tokens)  # Each token is a row.
+    s, outputs = state.flatten(0, 1), []
+    for query, key, decay, erase, write in zip(q, k.mT, g.exp().mT, -b * k, w * v, strict=True):
+        s = decay * s
+        update = torch.baddbmm(write, erase, s)  # write + erase @ s
+        s = torch.baddbmm(s, key, update)
+        outputs.append(torch.bmm(query, s))
+    return torch.cat(outputs, 1).unflatten(0, state.shape[:2]).transpose(1, 2), s.view_as(state)
 
 
 class Model(torch.nn.Module):
@@ -43,10 +46,12 @@ class Model(torch.nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         q, k, *rest = (x.to(state.dtype) for x in (q, k, v, g, b, w))
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+        # Checkpointed pieces spare the backward from keeping every state. They cost time, so small sizes go without.
+        large = state.numel() * q.shape[1] > 2**26
+        run = partial(checkpoint, recurrence, use_reentrant=False, preserve_rng_state=False) if large else recurrence
         outputs = []
-        # In pieces only so that the backward need not keep every state.
         for tokens in zip(*(x.split(128, 1) for x in (q * q.shape[-1] ** -0.5, k, *rest)), strict=True):
-            output, state = checkpoint(recurrence, state, *tokens, use_reentrant=False, preserve_rng_state=False)
+            output, state = run(state, *tokens)
             outputs.append(output)
         return torch.cat(outputs, 1).to(v.dtype), state
 

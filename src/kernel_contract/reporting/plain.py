@@ -1,0 +1,45 @@
+"""Markdown and CSV, in which text from a sample stays text."""
+
+import csv
+import re
+from collections.abc import Iterable
+from typing import IO
+
+from kernel_contract.core.errors import printable
+from kernel_contract.core.verdict import GATE_TITLES
+from kernel_contract.reporting import tables
+from kernel_contract.reporting.leaderboard import Board
+from kernel_contract.runs.records import Entry
+
+_COLUMNS = ("id", "model", "task", "family", "turn", "outcome", "reward", "loose_pass", "speedup", "reason", "origin")
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+
+
+def _markdown(text: str) -> str:
+    """The colon and the dot are escaped only where they would make a link."""
+    text = " ".join(printable(text).split())
+    markup = r"[\\`*_\[\]|<>&!~$@#]|:(?=//)|(?<=www)\."
+    return re.sub(markup, lambda found: _ENTITIES.get(found[0], f"\\{found[0]}"), text)
+
+
+def leaderboard_markdown(board: Board) -> str:
+    table = tables.board_table(board)
+    cells = [[_markdown(cell) if isinstance(cell, str) else tables.text(cell) for cell in row] for row in table.rows]
+    lines = [f"| {' | '.join(row)} |" for row in (table.header, ["---"] * len(table.header), *cells)]
+    conditions, *legend = tables.board_facts(board)
+    return "\n\n".join([f"# {table.title}", _markdown(conditions), "\n".join(lines), *legend]) + "\n"
+
+
+def _csv_cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text  # A spreadsheet would run it.
+
+
+def write_csv(entries: Iterable[Entry], file: IO[str]) -> None:
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([*_COLUMNS, *GATE_TITLES])
+    for entry in entries:
+        statuses = [entry.gates[name].status if name in entry.gates else "" for name in GATE_TITLES]
+        writer.writerow([*(_csv_cell(getattr(entry, name)) for name in _COLUMNS), *statuses])

@@ -1,0 +1,31 @@
+"""Copy a run with its rewards worked out again. Nothing is judged."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernel_contract.core.reward import Reward
+from kernel_contract.runs.folder import MANIFEST, VERDICTS, Run, complete_lines, parse
+from kernel_contract.runs.journal import replace_file
+from kernel_contract.runs.records import Entry, RunError
+
+
+def reweight(run: Run, reward: Reward, out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise RunError(f"{out} is not an empty folder")
+    if out.resolve().is_relative_to(run.path.resolve()):
+        raise RunError(f"{out} is inside the run that it would copy")
+
+    def lines() -> Iterator[bytes]:
+        for number, _, line in complete_lines(run.path / VERDICTS):
+            entry = parse(Entry, line, f"line {number} of {run.path / VERDICTS}")
+            # From the raw line, which may hold fields of a newer release.
+            yield json.dumps(json.loads(line) | {"reward": reward(entry)}).encode() + b"\n"
+
+    skipped = shutil.ignore_patterns(VERDICTS, MANIFEST, "*.html", ".*")
+    shutil.copytree(run.path, out, ignore=skipped, dirs_exist_ok=True)
+    if manifest := run.manifest:
+        changed = manifest.model_copy(update={"reward": reward})
+        replace_file(out / MANIFEST, [changed.model_dump_json(by_alias=True).encode()])
+    replace_file(out / VERDICTS, lines())

@@ -1,0 +1,94 @@
+"""Start or resume a run folder, as its only writer."""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Self
+
+from kernel_contract.core.errors import Unscorable
+from kernel_contract.pool.verifier import Verifier
+from kernel_contract.runs.folder import MANIFEST, TASKS, VERDICTS, Run, complete_lines, parse
+from kernel_contract.runs.journal import Journal, replace_file
+from kernel_contract.runs.records import Entry, Manifest, Planned, RunError
+
+_BINDING = {"profile", "timeout", "baseline", "tf32", "memory_limit_gb", "require_confinement"}
+
+
+class Writer:
+    def __init__(self, path: Path, verifier: Verifier, source: dict[str, Any], seed: int | None) -> None:
+        """Raises RunError if the folder holds a run with other settings. Without a seed, its own is kept."""
+        self.path, self._verifier = path, verifier
+        (path / TASKS).mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(path, os.O_RDONLY)
+        try:
+            self._open(source, seed)
+        except BaseException:
+            os.close(self._lock)
+            raise
+
+    def _open(self, source: dict[str, Any], seed: int | None) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunError(f"another process is writing to {self.path}") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        manifest, verdicts = self.path / MANIFEST, self.path / VERDICTS
+        self._stored = parse(Manifest, manifest.read_bytes(), str(manifest)) if manifest.exists() else None
+        if not self._stored and verdicts.exists() and verdicts.stat().st_size:
+            raise RunError(f"{self.path} has verdicts and no {MANIFEST}, so it cannot be resumed; use a new folder")
+        if seed is None:
+            seed = self._stored.seed if self._stored else secrets.randbits(53)
+        self.manifest = Manifest(
+            seed=seed,
+            verifier=self._verifier._settings.model_dump(include=_BINDING),
+            reward=self._verifier._reward,
+            source=source,
+        )
+        self._refuse_differences()
+        self._verdicts = Journal(verdicts)
+        self.run = Run(self.path)
+
+    def _refuse_differences(self) -> None:
+        if self._stored and (differences := self._stored.differences(self.manifest)):
+            raise RunError(
+                f"{self.path} was started with other settings: {'; '.join(differences)}. "
+                "Use the same ones, or a new folder"
+            )
+
+    def begin(self, plan: list[Planned]) -> None:
+        """Check the machine, and store the manifest. Call it before the first `append`."""
+        try:
+            facts = self._verifier._doctor()
+        except Unscorable as cause:
+            raise RunError(f"nothing can be judged: {cause}") from None
+        machine = {name: facts[name] for name in ("device", "hardware")}
+        machine |= {name: facts["versions"][name] for name in ("kernel_contract", "torch", "triton")}
+        self.manifest = self.manifest.model_copy(update={"machine": machine, "plan": plan})
+        self._refuse_differences()
+        replace_file(self.path / MANIFEST, [self.manifest.model_dump_json(by_alias=True).encode()])
+
+    def keep_task(self, digest: str, source: str) -> Path:
+        """Candidates are judged on this copy, so a task cannot change under a run, and a replay has it."""
+        if not (path := self.run.task_file(digest)).exists():
+            replace_file(path, [source.encode()])
+        return path
+
+    def append(self, entry: Entry, *, sync: bool = True) -> int:
+        return self._verdicts.append(entry.to_json(), sync=sync)
+
+    def drop(self, offsets: Collection[int]) -> None:
+        """Remove these entries, so that they can be written again. Other offsets move."""
+        path = self.path / VERDICTS
+        replace_file(path, (line for _, offset, line in complete_lines(path) if offset not in offsets))
+        self._verdicts.close()
+        self._verdicts = Journal(path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._verdicts.close()
+        os.close(self._lock)

@@ -1,0 +1,1 @@
+"""Score samples that already exist."""

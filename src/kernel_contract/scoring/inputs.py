@@ -1,0 +1,74 @@
+"""All the samples of a command, each with an id of its own and its task. It can be read more than once."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from kernel_contract.core.errors import Unscorable, shorten
+from kernel_contract.runs.records import Key, RunError
+from kernel_contract.scoring import kernelbench_run
+from kernel_contract.scoring.layouts import Layout, Turns
+from kernel_contract.scoring.problems import Found, Problems
+from kernel_contract.scoring.sample import Sample
+from kernel_contract.scoring.tables import read_rows
+
+
+@dataclass
+class Inputs:
+    paths: list[Path]
+    tasks: Path | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    turns: Turns = "last"
+    model: str = ""
+
+    def __post_init__(self) -> None:
+        for path in self.paths:
+            if not (path.is_file() or path.is_dir()):
+                raise RunError(f"{path} {'is a pipe; save it to a file' if path.exists() else 'does not exist'}")
+        if self.tasks and not self.tasks.is_dir():
+            raise RunError(f"--tasks {self.tasks} is not a folder")
+        self._layout, self.problems = Layout(self.columns, self.turns, self.model), Problems(self.tasks)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"command": "score", "columns": self.columns, "turns": self.turns, "model": self.model}
+
+    def __iter__(self) -> Iterator[tuple[Sample, Found | None]]:
+        uses, rows = Counter[Key](), count(1)
+        for path in self.paths:
+            is_run = path.is_dir()
+            for sample in (
+                kernelbench_run.read_samples(path, self.tasks, self.model) if is_run else self._of_table(path, rows)
+            ):
+                while uses[key := (sample.model, sample.id)]:  # A second row with one id is still a sample.
+                    uses[key] += 1
+                    suffix = f"#{uses[key]}"
+                    sample = replace(sample, id=sample.id + suffix, episode=sample.episode and sample.episode + suffix)
+                uses[key] = 1
+                yield self._with_task(sample, path.parent)
+
+    def _with_task(self, sample: Sample, folder: Path) -> tuple[Sample, Found | None]:
+        if not (sample.task or sample.reference):
+            return sample, None
+        try:
+            return sample, self.problems.find(sample, folder)
+        except Unscorable as cause:
+            return replace(sample, kind="bad_row", fault=sample.fault or str(cause)), None
+
+    def _of_table(self, path: Path, rows: Iterator[int]) -> Iterator[Sample]:
+        complaint, usable = "it has no rows", False
+        for row in read_rows(path, self._layout.known):
+            if not usable:
+                lacking = None if row.fault else self._layout.lacks(row)
+                usable = not row.fault and not lacking
+                if lacking:
+                    has = shorten(", ".join(row.fields), 300)
+                    complaint = f"no column gives the {lacking}, among: {has}. Name one with --column {lacking}=NAME"
+                elif row.fault and complaint == "it has no rows":
+                    complaint = f"{row.place}: {row.fault}"
+            yield from self._layout.samples(row, f"{path.name}, {row.place}", f"row-{next(rows)}")
+        if not usable:
+            raise RunError(f"{path} cannot be scored: {complaint}")

@@ -1,0 +1,46 @@
+"""Find each sample's task."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from kernel_contract.core.candidate import as_problem, digest_of
+from kernel_contract.core.contract import Split
+from kernel_contract.core.errors import Unscorable
+from kernel_contract.scoring.sample import Sample
+from kernel_contract.tasks.catalog import read_task
+from kernel_contract.tasks.families import classify
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    source: str
+    digest: str
+
+
+class Problems:
+    def __init__(self, tasks: Path | None) -> None:
+        self._tasks = tasks
+        self._read = lru_cache(maxsize=1024)(self._read_named)
+        self._classes: dict[str, tuple[Split, str]] = {}
+
+    def find(self, sample: Sample, folder: Path) -> Found:
+        """`folder` holds the sample's file. Raises Unscorable."""
+        source = as_problem(sample.reference or self._read(sample.task, folder), sample.entry_point)
+        digest = digest_of(source)
+        return Found(sample.task or f"reference-{digest}", source, digest)
+
+    def classify(self, found: Found) -> tuple[Split, str]:
+        if found.digest not in self._classes:
+            self._classes[found.digest] = classify(found.source)
+        return self._classes[found.digest]
+
+    def _read_named(self, task: str, folder: Path) -> str:
+        if "\n" in task or "\0" in task:
+            raise Unscorable("its task is not an id or a path; source belongs in the column reference")
+        paths = [self._tasks / name for name in (task, f"{task}.py")] if self._tasks else []
+        try:
+            return read_task(next((path for path in (*paths, folder / task) if path.is_file()), task))[1]
+        except OSError as error:
+            raise Unscorable(f"its task cannot be read: {error.strerror}") from None

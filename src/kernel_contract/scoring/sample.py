@@ -1,0 +1,19 @@
+"""One thing to score, whatever file it came from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Sample:
+    origin: str
+    id: str = ""
+    model: str = ""
+    task: str = ""
+    reference: str = ""
+    entry_point: str = "Model"
+    completion: str = ""
+    episode: str | None = None
+    turn: int = 1
+    kind: Literal["sample", "missing", "bad_row"] = "sample"
+    fault: str = ""  # Why it is missing or bad.

@@ -1,0 +1,1 @@
+"""Gate breakdowns for experiment trackers."""

@@ -1,0 +1,22 @@
+"""What a group of verdicts says about the policy, as plain numbers that any tracker takes."""
+
+from collections.abc import Sequence
+from statistics import fmean, geometric_mean
+from typing import get_args
+
+from kernel_contract.core.verdict import GATE_TITLES, Outcome, Verdict
+
+
+def breakdown(verdicts: Sequence[Verdict]) -> dict[str, float]:
+    """Outcomes are shares of all verdicts. The rest are over the scored ones, and absent if there are none."""
+    figures = {f"outcome/{name}": fmean(v.outcome == name for v in verdicts) for name in get_args(Outcome) if verdicts}
+    if scored := [verdict for verdict in verdicts if verdict.outcome != "unscored"]:
+        loose, contract = fmean(bool(v.loose_pass) for v in scored), fmean(v.outcome == "pass" for v in scored)
+        figures |= {"accepted/loose": loose, "accepted/contract": contract, "accepted/gap": loose - contract}
+        figures |= {
+            f"gate_failure/{name}": fmean(v.gates[name].status == "fail" for v in scored) for name in GATE_TITLES
+        }
+        figures["reward_mean"] = fmean(verdict.reward or 0.0 for verdict in scored)
+    if speedups := [verdict.speedup for verdict in scored if verdict.speedup]:
+        figures["speedup_geomean"] = geometric_mean(speedups)
+    return figures
