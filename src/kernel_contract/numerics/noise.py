@@ -84,8 +84,11 @@ class Noise(TorchDispatchMode):
     def blur(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place, the error of an operand or a result of one fused operator, made of products along any axis."""
         precision, terms = self._precision, max(tensor.shape, default=1)
-        relative = precision.step + precision.summation(terms, correlated=terms / 16) + precision.tf32 * _TF32_LOSS / 2
-        return self.jitter(tensor, relative, self._grain)
+        tf32 = precision.tf32 * _TF32_LOSS / 2
+        relative = precision.step + precision.summation(terms, correlated=terms / 16) + tf32
+        # TF32 drops the same 13 bits of a subnormal as of the smallest normal number.
+        grain = max(self._grain, tf32 * torch.finfo(torch.float32).tiny) if self._grain else 0.0
+        return self.jitter(tensor, relative, grain)
 
     def _as_tf32(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():

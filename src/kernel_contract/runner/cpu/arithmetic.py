@@ -56,6 +56,12 @@ def _tf32(values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), values, (values.view(np.uint32) & 0xFFFFE000).view(np.float32))
 
 
+def _two_tf32(values: np.ndarray) -> np.ndarray:
+    """What tf32x3 keeps: the nearest TF32 number and its remainder. Below the normal range that is no more than one."""
+    high = ((values.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+    return np.where(np.isfinite(values) & np.isfinite(high), high + _tf32(values - high), values)
+
+
 def install() -> None:
     builder = stock.InterpreterBuilder
     cast, narrow, dot = builder.cast_impl, builder.create_fp_to_fp, builder.create_dot
@@ -76,6 +82,8 @@ def install() -> None:
         a, b = decode(left), decode(right)
         if left.dtype.scalar == tl.float32 and precision == ir.INPUT_PRECISION.TF32:
             a, b = _tf32(a), _tf32(b)
+        elif left.dtype.scalar == tl.float32 and precision == ir.INPUT_PRECISION.TF32x3:
+            a, b = _two_tf32(a), _two_tf32(b)
         kind = np.promote_types(total.data.dtype, np.float32) if total.dtype.scalar.is_floating() else total.data.dtype
         return encode(a.astype(kind) @ b.astype(kind) + decode(total), total.dtype.scalar)
 
