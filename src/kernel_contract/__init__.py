@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kernel_contract.env.wandb_wrapper import LogToWandb
     from kernel_contract.pool.verifier import Verifier
     from kernel_contract.runs.folder import read_run
+    from kernel_contract.serving.client import RemoteVerifier
     from kernel_contract.tasks.catalog import list_tasks, sample_tasks
     from kernel_contract.tracking.wandb_log import WandbLog
 
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "KernelContractEnv",
     "LogToWandb",
+    "RemoteVerifier",
     "Reward",
     "Verdict",
     "Verifier",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "KernelContractEnv": "env.contract_env",
     "LogToWandb": "env.wandb_wrapper",
+    "RemoteVerifier": "serving.client",
     "Reward": "core.reward",
     "Verdict": "core.verdict",
     "Verifier": "pool.verifier",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernel_contract.cli import demonstration, reports, score, tasks
+from kernel_contract.cli import demonstration, export, reports, run, score, serve, tasks
 from kernel_contract.cli.display import new_console, show
 from kernel_contract.cli.options import AsJson, Device, exit_for, fail, new_verifier, read_reply, with_judging_options
 from kernel_contract.core.errors import Unscorable
@@ -76,6 +76,9 @@ for command in (
     score.reweight,
     reports.report,
     reports.leaderboard,
+    run.run,
+    export.export,
+    serve.serve,
 ):
     app.command()(command)
 

@@ -22,6 +22,7 @@ Profile = StrEnum("Profile", ["contract", "paper"])
 Baseline = StrEnum("Baseline", ["eager", "compile", "none"])
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,M.")]
 Jobs = Annotated[int | None, typer.Option(min=1, help="Judges at once. By default they fill the cores and GPUs.")]
+RayAddress = Annotated[str | None, typer.Option(help="Judge on this Ray cluster: auto, or HOST:PORT.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Weights = Annotated[str, typer.Option(help='Reward weights as JSON, such as {"wrong": 0}.')]
 Wandb = Annotated[str | None, typer.Option(metavar="PROJECT", help="Log to this W&B project.")]
@@ -41,7 +42,7 @@ def exit_for(verdict: Verdict) -> typer.Exit:
 def clear_errors() -> Iterator[None]:
     try:
         yield
-    except RunError as error:
+    except (RunError, ImportError) as error:
         fail(str(error))
     except ValidationError as error:
         first = error.errors()[0]

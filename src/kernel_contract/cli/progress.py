@@ -33,14 +33,18 @@ class Display:
         self._task = self._bar.add_task("", total=total, completed=self._before)
         self._bar.start()
 
-    def add(self, entry: Entry, *, last_turn: bool = True) -> None:
+    def add(self, entry: Entry) -> None:
+        self.log(entry)
+        self.count(entry.outcome)
+
+    def log(self, entry: Entry) -> None:
         if self._log:
             self._log.log([entry])
         if entry.outcome == "unscored":
             self.complain(f"{entry.id} is unscored: {entry.reason}")
-        if not last_turn:
-            return
-        self.outcomes[entry.outcome] += 1
+
+    def count(self, outcome: str) -> None:
+        self.outcomes[outcome] += 1
         done, now = self.outcomes.total(), time.monotonic()
         left = timedelta(seconds=round((now - self._started) / (done - self._before) * (self._total - done)))
         self._bar.update(self._task, completed=done, description=f"{left} left. {self.summary}")

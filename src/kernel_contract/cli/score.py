@@ -34,6 +34,7 @@ def score(
     retry_unscored: Annotated[bool, typer.Option("--retry-unscored", help="Judge unscored samples again.")] = False,
     wandb: Wandb = None,
     jobs: Jobs = None,
+    ray_address: options.RayAddress = None,
     *,
     judging: dict[str, Any],
 ) -> None:
@@ -43,7 +44,7 @@ def score(
     columns = dict(pair.split("=", 1) for pair in column or ())
     with (
         clear_errors(),
-        new_verifier(**judging, jobs=jobs) as verifier,
+        new_verifier(**judging, jobs=jobs, ray_address=ray_address) as verifier,
         Display(wandb, name=out.resolve().name, job_type="score", config=judging) as display,
     ):
         inputs = Inputs(samples, tasks, columns, cast(layouts.Turns, turns.value), model)

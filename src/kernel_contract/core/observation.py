@@ -36,6 +36,7 @@ class Conduct(BaseModel):
     unfinished: bool = False
     host_round_trip: bool = False
     only_copies: bool | None = None
+    torch_ops: int | None = None
     own_share: float | None = Field(default=None, ge=0, le=1)
     peak_memory: int | None = None
 

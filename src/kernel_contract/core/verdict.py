@@ -76,6 +76,8 @@ class Resources(Record):
     kernels: list[KernelUsage] = []
     peak_memory_bytes: int | None = None
     own_kernel_share: float | None = None
+    own_launches: int | None = None
+    torch_ops: int | None = None  # Views and allocations are not counted.
 
 
 class Verdict(Record):

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.core.observation import Observation
+from kernel_contract.core.observation import Conduct, Observation
 from kernel_contract.core.probe import Plan, Probe
 from kernel_contract.core.verdict import GATE_TITLES, Counterexample, GateResult, Outcome, Resources, Timing
 from kernel_contract.gates import GATES, Gate
@@ -41,7 +41,7 @@ class Evaluation:
         self._full = self._task.full_shape()
         self._loose: bool | None = False
         self._timing: Timing | None = None
-        self._own_share: float | None = None
+        self._profile: Conduct | None = None
 
     def run(self, race: Callable[[], Timing] | None) -> dict[str, Any]:
         """The verdict's fields that concern the candidate."""
@@ -70,7 +70,9 @@ class Evaluation:
                 kernels=list(dict.fromkeys(kernel for conduct in at_full for kernel in conduct.kernels)),
                 # The first call also pays for tuning and for libraries' workspaces.
                 peak_memory_bytes=at_full[min(1, len(at_full) - 1)].peak_memory if at_full else None,
-                own_kernel_share=self._own_share,
+                own_kernel_share=self._profile.own_share if self._profile else None,
+                own_launches=self._profile.launches if self._profile else None,
+                torch_ops=self._profile.torch_ops if self._profile else None,
             ),
         }
 
@@ -105,7 +107,7 @@ class Evaluation:
             if not self._thorough and self._failed():
                 break
         if self._task.on_gpu:
-            self._own_share = self._observer.experiment(own.probe, "profile").conduct.own_share
+            self._profile = self._observer.experiment(own.probe, "profile").conduct
         for gate in GATES:
             self._watch(gate)
         if race and not self._failed():

@@ -34,6 +34,7 @@ def _cores() -> int:
     return cores
 
 
-def room_for_judges(gpu_count: int) -> int:
+def room_for_judges(gpu_count: int, share: float = 1.0) -> int:
+    """On this many GPUs, with this share of the cores and the host's memory."""
     fit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _HOST_BYTES
-    return max(min(_cores(), fit, _MOST_ON_A_GPU * gpu_count or fit), 1)
+    return max(min(int(share * min(_cores(), fit)), _MOST_ON_A_GPU * gpu_count or fit), 1)

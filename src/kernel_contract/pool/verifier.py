@@ -4,6 +4,7 @@ import os
 import secrets
 import threading
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any, Literal, Self
 
 from kernel_contract.core.candidate import check_size
@@ -13,6 +14,7 @@ from kernel_contract.core.reward import Reward
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.task_report import Finding, TaskReport
 from kernel_contract.core.verdict import Profile, Timing, Verdict
+from kernel_contract.pool.cache import VerdictCache
 from kernel_contract.pool.local import LocalPool, Pool
 from kernel_contract.pool.parallel import in_order
 from kernel_contract.tasks.catalog import TaskLike, read_task
@@ -38,9 +40,15 @@ class Verifier:
         require_confinement: bool = False,
         reward: Reward | None = None,
         jobs: int | None = 1,
+        cache: int = 0,
+        ray_address: str | None = None,
     ) -> None:
         if jobs is not None and jobs < 1:
             raise ValueError(f"jobs must be at least 1, or None to fill the machine, and is {jobs}")
+        if cache < 0:
+            raise ValueError(f"cache is a number of verdicts, and is {cache}")
+        if ray_address and not find_spec("ray"):
+            raise ImportError("ray is not installed; it comes with the extra named ray")
         self._settings = Settings(
             device=device,
             profile=profile,
@@ -51,12 +59,12 @@ class Verifier:
             require_confinement=require_confinement,
         )
         self._reward, self._jobs = Reward.model_validate(reward or {}), jobs
-        self._local = _Local()
+        self._ray_address, self._local = ray_address, _Local(cache)
 
     @property
     def _here(self) -> "_Local":
         if self._local.owner != os.getpid():  # Forked. The judges are the parent's.
-            self._local = _Local()
+            self._local = _Local(self._local.cache_size)
         return self._local
 
     @property
@@ -67,12 +75,19 @@ class Verifier:
             return here.pool
 
     def _new_pool(self) -> Pool:
+        if self._ray_address:
+            from kernel_contract.pool.cluster import RayPool
+
+            return RayPool(self._settings, None if self._jobs == 1 else self._jobs, self._ray_address)
         return LocalPool(self._settings, self._jobs)
 
     @property
     def jobs(self) -> int:
         """How many calls of `verify`, from as many threads, are worked on at once."""
-        return self._pool.size
+        try:
+            return self._pool.size
+        except Unscorable:  # Each verdict will give the cause.
+            return 1
 
     def verify(self, task: TaskLike, reply: str, *, seed: int | None = None, id: str | None = None) -> Verdict:
         """Judge a model's reply, or bare source, on `task`: a built-in id or a problem file.
@@ -96,7 +111,7 @@ class Verifier:
         if isinstance(tasks, str) or isinstance(replies, str) or len(tasks) != len(replies):
             raise ValueError("tasks and replies must be lists of the same length")
         seed = secrets.randbits(53) if seed is None else seed
-        pairs = [(os.fspath(task), reply) for task, reply in zip(tasks, replies, strict=True)]
+        pairs = list(zip(tasks, replies, strict=True))
         distinct = list(dict.fromkeys(pairs))
         verdicts = in_order(lambda pair: self.verify(*pair, seed=seed), distinct, self.jobs)
         by_pair = dict(zip(distinct, verdicts, strict=True))
@@ -108,7 +123,7 @@ class Verifier:
             check_size(reply)
         except Refused as refusal:
             return {"outcome": "error", "reason": str(refusal), "loose_pass": False}
-        return dict(self._pool.call("verify", name, source, reply, seed))
+        return self._here.cache.get(source, reply, seed, lambda: self._pool.call("verify", name, source, reply, seed))
 
     def _verdict(self, task: TaskLike, seed: int, fields: dict[str, Any]) -> Verdict:
         known = {"task": os.fspath(task), "seed": seed, "profile": self._settings.profile, "tf32": self._settings.tf32}
@@ -160,13 +175,14 @@ class Verifier:
 class _Local:
     """What belongs to one process. A pickled copy starts afresh."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache_size: int) -> None:
+        self.cache_size, self.cache = cache_size, VerdictCache(cache_size)
         self.owner, self.lock = os.getpid(), threading.Lock()
         self.pool: Pool | None = None
         self._seed = self._uses = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Local, ()
+        return _Local, (self.cache_size,)
 
     def private_seed(self) -> int:
         with self.lock:

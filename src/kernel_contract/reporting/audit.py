@@ -72,20 +72,22 @@ class Audit(BaseModel):
 
 def audit(entries: Iterable[Entry], planned: int = 0) -> Audit:
     result, pairs, families = Audit(), Counter[tuple[str, str]](), defaultdict[str, FamilyRow](FamilyRow)
-    hardware, profiles, rewards, attempts = set(), set(), 0.0, 0
+    hardware, profiles, episodes, rewards, attempts = set(), set(), set(), 0.0, 0
     for entry in entries:
         result.samples += 1
         result.outcomes[entry.outcome] += 1
         result.missing += entry.kind == "missing"
         result.bad_rows += entry.kind == "bad_row"
-        attempts += entry.task_digest is not None and (entry.episode is None or entry.turn == 1)
+        if entry.task_digest and entry.episode:
+            episodes.add((entry.model, entry.task_digest, entry.episode))
+        attempts += bool(entry.task_digest and not entry.episode)
         hardware.add(entry.hardware)
         profiles.add(entry.profile)
         if entry.outcome != "unscored":
             rewards += entry.reward or 0.0
             pairs.update(combinations(entry.failures, 2))
             _count(result, families[entry.family or "other"], entry)
-    result.owed = max(planned - attempts, 0)
+    result.owed = max(planned - attempts - len(episodes), 0)
     result.mean_reward = rewards / result.scored.any.of if result.scored.any.of else None
     result.families = dict(sorted(families.items(), key=lambda item: (-item[1].failed.of, item[0])))
     result.together = sorted(((*pair, count) for pair, count in pairs.items()), key=lambda row: (-row[2], row))

@@ -130,6 +130,10 @@ class DeviceShare(TorchDispatchMode):
         self._spans.append((start, self._mark()))
         return result
 
+    @property
+    def torch_ops(self) -> int:
+        return len(self._spans)
+
     def own_share(self) -> float:
         in_pytorch = sum(start.elapsed_time(end) for start, end in self._spans)
         return float(min(max(1 - in_pytorch / max(self._start.elapsed_time(self._end), 1e-6), 0.0), 1.0))

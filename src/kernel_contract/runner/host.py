@@ -180,6 +180,7 @@ class Host:
             unfinished=unfinished,
             host_round_trip=(fake or allocations).host_elements > MAX_HOST_ELEMENTS,
             only_copies=ledger.only_copies(plain, opaque=launches.opaque) if ledger else None,
+            torch_ops=share.torch_ops if share else None,
             own_share=share.own_share() if share else None,
         )
         self._earlier.add(fresh)

@@ -22,7 +22,7 @@ class Entry(Verdict):
     episode: str | None = None  # Shared by the turns of one attempt.
     turn: int = 1
     origin: str = ""
-    kind: Literal["sample", "missing", "bad_row"] = "sample"
+    kind: Literal["sample", "missing", "bad_row", "outage"] = "sample"
     family: str | None = None
     split: Split = "train"
     entry_point: str = "Model"

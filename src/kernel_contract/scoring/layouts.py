@@ -19,6 +19,8 @@ _COLUMNS = {
     "task": ("task",),
     "reference": ("reference", "original_python_code", "python_code", "reward_model.ground_truth"),
     "completion": ("completion", "triton_code", "messages", "responses"),
+    "episode": ("episode",),
+    "turn": ("turn",),
     "entry_point": ("entry_point", "extra_info.entry_point"),
 }
 _ABSENT = object()
@@ -31,7 +33,7 @@ class _Bad(Exception):
 def _text(value: Any, field: str) -> str:
     if value is None or value is _ABSENT or (isinstance(value, float) and math.isnan(value)):
         return ""
-    if isinstance(value, int | float) and field in ("id", "model", "task"):
+    if isinstance(value, int | float) and field in ("id", "model", "task", "episode", "turn"):
         return str(value).removesuffix(".0")  # A table with a gap turns integers into floats.
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
@@ -84,15 +86,21 @@ class Layout:
         return next((field for field in absent if field == "completion" or field in self._mapped), None)
 
     def samples(self, row: Row, origin: str, default_id: str) -> list[Sample]:
+        if "schema" in row.fields and row.fields.get("declined"):  # A transcript's turn that got no reply.
+            return []
         sample = Sample(origin, default_id, self._model)
         try:
             if row.fault:
                 raise _Bad(row.fault)
-            for field in ("id", "model", "task", "reference", "entry_point"):
+            for field in ("id", "model", "task", "reference", "entry_point", "episode"):
                 text = _text(self._get(row, field), field)
                 if text.strip():
                     changes: dict[str, Any] = {field: text if field == "reference" else text.strip()}
                     sample = replace(sample, **changes)
+            if turn := _text(self._get(row, "turn"), "turn").strip():
+                if not (turn.isdecimal() and len(turn) < 10):
+                    raise _Bad("its turn is not a whole number")
+                sample = replace(sample, turn=int(turn))
             if not (sample.task or sample.reference):
                 raise _Bad("the row has neither a task nor a reference")
             if not sample.entry_point.isidentifier():

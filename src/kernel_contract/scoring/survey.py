@@ -24,10 +24,12 @@ class Done:
 
 def survey(inputs: Inputs) -> Survey:
     contents, attempts = {}, Counter[tuple[str, str]]()
+    episodes: set[tuple[str, str, str | None]] = set()
     tasks: dict[str, tuple[str, Split]] = {}
     for sample, found in inputs:
         contents[sample.model, sample.id] = hash((sample.kind, found and found.digest, sample.completion))
-        if found and (sample.episode is None or sample.turn == 1):
+        if found and (episode := (sample.model, found.digest, sample.episode)) not in episodes:
+            episodes.update([episode] if sample.episode else [])
             attempts[sample.model, found.digest] += 1
             tasks.setdefault(found.digest, (found.name, inputs.problems.classify(found)[0]))
     plan = [

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import get_args
 
+from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.contract import Contract, Split, parse_contract
 from kernel_contract.core.errors import Unscorable
 
@@ -36,24 +37,41 @@ class TaskInfo:
     summary: str
 
 
+@dataclass(frozen=True)
+class InlineTask:
+    """A task that is in no file. Its path is only a label."""
+
+    name: str
+    source: str
+
+    @classmethod
+    def of(cls, source: str) -> "InlineTask":
+        return cls(f"reference-{digest_of(source)}", source)
+
+    def __fspath__(self) -> str:
+        return self.name
+
+
 @cache
-def _built_in() -> dict[str, Path]:
+def built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_SUITE.glob("[!_]*.py"))}
 
 
 def _locate(task: TaskLike) -> Path:
     path = Path(task)
-    return path if path.is_file() else _built_in().get(os.fspath(task), path)
+    return path if path.is_file() else built_in().get(os.fspath(task), path)
 
 
 def read_task(task: TaskLike) -> tuple[str, str]:
     """The file's name and its source."""
+    if isinstance(task, InlineTask):
+        return task.name, task.source
     path = _locate(task)
     try:
         with tokenize.open(path) as file:
             return path.name, file.read()
     except OSError as error:
-        similar = get_close_matches(os.fspath(task), _built_in(), 1)
+        similar = get_close_matches(os.fspath(task), built_in(), 1)
         hint = f". Did you mean the built-in task {similar[0]}?" if similar else ""
         raise Unscorable(f"the problem {task} cannot be read: {error.strerror}{hint}") from None
     except (SyntaxError, ValueError) as error:
@@ -81,7 +99,7 @@ def _package_folders(name: str) -> list[Path]:
 def expand(sources: Sources) -> Iterator[str]:
     """Task ids. One that names nothing is passed on, so that whoever reads it reports the cause."""
     if sources is None:
-        yield from _built_in()
+        yield from built_in()
         return
     for given in [sources] if isinstance(sources, str | os.PathLike) else sources:
         source, folders = os.fspath(given), []

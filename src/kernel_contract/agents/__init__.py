@@ -1,0 +1,1 @@
+"""Models that play the environment, and the loop that drives them."""

@@ -1,0 +1,133 @@
+"""The command that drives a model through the environment."""
+
+import json
+import os
+import re
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import typer
+
+from kernel_contract.agents import driver
+from kernel_contract.agents.base import Agent, Outage
+from kernel_contract.agents.replay import ReplayAgent
+from kernel_contract.agents.vllm_engine import VllmAgent
+from kernel_contract.cli import options
+from kernel_contract.cli.options import Jobs, RayAddress, Wandb, clear_errors, fail, new_verifier
+from kernel_contract.cli.progress import Display
+from kernel_contract.core.contract import Split
+from kernel_contract.pool import machine
+from kernel_contract.tasks.catalog import list_tasks
+
+Kind = StrEnum("Kind", ["openai", "vllm", "replay"])
+_SECRET_NAME = re.compile("key|secret|password|auth|token$", re.I)
+
+
+@options.with_judging_options
+def run(
+    agent: Annotated[Kind, typer.Option(help="An OpenAI-compatible endpoint, vLLM's offline engine, or a file.")],
+    model: Annotated[str, typer.Option(help="The model's name. For replay, the file, unless --replies gives it.")],
+    out: Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")],
+    more_tasks: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    tasks: Annotated[
+        list[str] | None, typer.Option(metavar="T...", help="Ids, files, folders or packages. Built-in by default.")
+    ] = None,
+    split: Annotated[list[str] | None, typer.Option(help="May be repeated. Without --tasks, test by default.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Episodes for each task.")] = 1,
+    turns: Annotated[int, typer.Option(min=1, help="Replies in an episode, each after the last one's feedback.")] = 1,
+    temperature: Annotated[float | None, typer.Option(min=0, help="The server's own by default.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For a reply. The server's own by default.")] = None,
+    extra: Annotated[str, typer.Option(help="JSON: more fields of each request, or arguments of vllm.LLM.")] = "{}",
+    base_url: Annotated[str | None, typer.Option(help="Such as http://localhost:8000/v1.")] = None,
+    api_key_env: Annotated[str, typer.Option(help="The variable that holds the key.")] = "OPENAI_API_KEY",
+    concurrency: Annotated[int | None, typer.Option(min=1, help="Requests at once: 8, or 256 for vllm.")] = None,
+    retries: Annotated[int, typer.Option(min=0, help="Of a request that fails, with back-off.")] = 8,
+    request_timeout: Annotated[float, typer.Option(min=0.001, help="Seconds to wait for a reply.")] = 1800,
+    replies: Annotated[Path | None, typer.Option(help="For replay: a file in any layout that score reads.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Fix the inputs. Random by default, and kept on resuming.")] = None,
+    retry_unscored: Annotated[bool, typer.Option("--retry-unscored", help="Play unscored turns again.")] = False,
+    wandb: Wandb = None,
+    jobs: Jobs = None,
+    ray_address: RayAddress = None,
+    *,
+    judging: dict[str, Any],
+) -> None:
+    """Drive a model through the environment. Exit 0 once every episode is over, 2 after an outage or bad usage."""
+    sources = [*(tasks or ()), *(more_tasks or ())]
+    try:
+        ids = [task.id for task in list_tasks(sources or None, split=split or (get_args(Split) if sources else "test"))]
+    except ValueError as error:
+        fail(str(error))
+    fields = _json_object(extra)
+    if agent != Kind.replay and not find_spec(agent.value):
+        fail(f"{agent.value} is not installed; it comes with the extra named {agent.value}")
+    sampling = {name: x for name, x in (("temperature", temperature), ("max_tokens", max_tokens)) if x is not None}
+    generation = {"agent": agent.value, "temperature": temperature, "max_tokens": max_tokens, "extra": _public(fields)}
+    engine = _share_gpus(fields, judging) if agent == Kind.vllm and not ray_address else fields
+
+    def new_agent() -> Agent:
+        if agent == Kind.replay:
+            return ReplayAgent(replies or Path(model), samples)
+        if agent == Kind.vllm:
+            return VllmAgent(model, sampling=sampling, engine=engine, concurrency=concurrency or 256)
+        from kernel_contract.agents.openai_endpoint import OpenAIAgent
+
+        return OpenAIAgent(
+            model,
+            base_url=base_url,
+            key=os.environ.get(api_key_env, "").strip(),
+            sampling=sampling,
+            extra=fields,
+            concurrency=concurrency or 8,
+            retries=retries,
+            timeout=request_timeout,
+        )
+
+    course = driver.Course(model, ids, samples, turns, generation, seed, retry_unscored)
+    config = judging | generation | {"model": model, "samples": samples, "turns": turns}
+    try:
+        with (
+            clear_errors(),
+            new_verifier(**judging, jobs=jobs, ray_address=ray_address) as verifier,
+            Display(wandb, name=out.resolve().name, job_type="run", config=config) as display,
+        ):
+            ending = driver.run(course, out, new_agent, verifier, display)
+    except Outage as cause:
+        fail(str(cause))
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. The same command resumes it.", err=True)
+        os._exit(130)  # Everything is stored, and Python would wait for the requests in flight.
+    read, written = ending.tokens
+    typer.echo(f"{display.outcomes.total():,} episodes: {display.summary}. {read:,} tokens read, {written:,} written.")
+    if ending.outage:
+        fail(f"some episodes are unfinished, and the same command resumes them: {ending.outage}")
+    typer.echo(f"Next: kcontract report {out}")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except ValueError as error:
+        fail(f"--extra is not valid JSON: {error}")
+    return fields if isinstance(fields, dict) else fail("--extra must be a JSON object")
+
+
+def _public(value: Any) -> Any:
+    """For the manifest and W&B, with any credential left out."""
+    if not isinstance(value, dict):
+        return value
+    return {name: _public(item) for name, item in value.items() if not _SECRET_NAME.search(name)}
+
+
+def _share_gpus(engine: dict[str, Any], judging: dict[str, Any]) -> dict[str, Any]:
+    """The engine takes the first GPUs. Judges get the others, or else half of its memory and no timing."""
+    if judging["device"] not in ("auto", "cuda") or not (gpus := machine.gpus(judging["device"])):
+        return engine
+    if spare := gpus[engine.get("tensor_parallel_size", 1) * engine.get("pipeline_parallel_size", 1) :]:
+        judging["device"] = f"cuda:{','.join(map(str, spare))}"
+        return engine
+    typer.echo("vLLM and the judges share a GPU, which would spoil timing, so nothing is timed.", err=True)
+    judging["baseline"] = "none"
+    return {"gpu_memory_utilization": 0.5} | engine

@@ -1,0 +1,61 @@
+"""The routes. `docs/serving.md` describes them."""
+
+import asyncio
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import prometheus_client as prometheus
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+
+from kernel_contract.core.errors import Unscorable, shorten
+from kernel_contract.pool.verifier import Verifier
+from kernel_contract.serving import kernelgym
+from kernel_contract.serving.guard import Guard
+from kernel_contract.serving.messages import Batch, TaskBody, Verdicts
+from kernel_contract.serving.work import Work
+
+
+def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes: int) -> FastAPI:
+    """Raises Unscorable if the verifier cannot judge."""
+    info = {"jobs": verifier.jobs, "queue": work.limit, "facts": verifier._doctor()}
+    info |= {"settings": verifier._settings.model_dump(), "reward": verifier._reward.model_dump()}
+    app = FastAPI(title="kernel-contract-env", docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, token, most_bytes, lambda status: work.refused.labels(status).inc())
+    app.include_router(kernelgym.routes(verifier, work))
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(_: Request, error: RequestValidationError) -> Response:
+        """The default answer would echo the whole body."""
+        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:3])
+        return JSONResponse({"detail": shorten("; ".join(faults), 600)}, 422)
+
+    @app.post("/v1/verify")
+    async def verify(batch: Batch) -> Verdicts:
+        seed = verifier._here.private_seed() if batch.seed is None else batch.seed
+        calls = [partial(verifier.verify, s.resolve(), s.completion, seed=seed, id=s.id) for s in batch.samples]
+        return Verdicts(verdicts=await asyncio.gather(*map(asyncio.wrap_future, work.submit(calls))))
+
+    @app.post("/v1/brief")
+    async def brief(body: TaskBody) -> dict[str, Any]:
+        try:
+            return asdict(await asyncio.wrap_future(work.submit([partial(verifier._brief, body.resolve())])[0]))
+        except Unscorable as cause:
+            raise HTTPException(422, str(cause)) from None
+
+    @app.get("/v1/info")
+    async def about() -> dict[str, Any]:
+        return info
+
+    @app.get("/health")
+    async def health() -> Response:
+        status = "closing" if work.closing else "healthy"
+        return JSONResponse({"status": status, "queue": work.held}, 503 if work.closing else 200)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(prometheus.generate_latest(work.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    return app

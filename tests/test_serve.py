@@ -1,0 +1,148 @@
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from sources import RELU, elementwise
+
+from kernel_contract import KernelContractEnv, RemoteVerifier, Reward, Verifier
+
+uvicorn = pytest.importorskip("uvicorn")
+TOKEN, WRONG = "0123456789abcdef", elementwise("x")
+
+
+@contextmanager
+def serving(token=None, queue=4):
+    from kernel_contract.serving.app import create_app
+    from kernel_contract.serving.work import Work
+
+    app = create_app(Verifier(), Work(2, queue), token=token, most_bytes=100_000)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def batch(*replies):
+    return {"samples": [{"reference": RELU, "completion": reply, "id": str(n)} for n, reply in enumerate(replies)]}
+
+
+def test_the_client_stands_in_for_a_verifier(borrowed, verifier, relu):
+    with serving(TOKEN) as http, RemoteVerifier(str(http.base_url), token=TOKEN) as remote:
+        ours, theirs = (
+            each.verify(relu, WRONG, seed=1, id="a") for each in (verifier, pickle.loads(pickle.dumps(remote)))
+        )
+        assert theirs == ours.model_copy(update={"seconds": theirs.seconds})
+        local, distant = (KernelContractEnv(relu, verifier=each) for each in (verifier, remote))
+        assert local.reset(seed=0) == distant.reset(seed=0) and local.step(WRONG)[:4] == distant.step(WRONG)[:4]
+        assert RemoteVerifier(str(http.base_url), token=TOKEN, reward=Reward(error=-1)).verify(relu, "").reward == -1
+        assert "answered 401" in RemoteVerifier(str(http.base_url), token="other").verify(relu, WRONG).reason
+        metrics = http.get("/metrics", auth=("", TOKEN)).text
+        assert (
+            'kcontract_gate_failures_total{gate="CMP-01"} 2.0' in metrics and 'refused_total{status="401"} 1' in metrics
+        )
+        assert http.get("/health").json()["status"] == "healthy"
+    gone = RemoteVerifier(str(http.base_url), patience=0.2).verify(relu, WRONG)
+    assert gone.reward is None and "cannot be reached" in gone.reason
+
+
+def test_bad_requests_are_refused_before_anything_is_judged(borrowed):
+    json = {"Content-Type": "application/json"}
+    with serving() as http:
+        for status, message, request in [
+            (413, "100,000 bytes", {"json": batch("x" * 200_000)}),
+            (413, "100,000 bytes", {"content": iter([b" " * 60_000] * 3), "headers": json}),
+            (413, "the queue holds 4", {"json": batch(*"abcde")}),
+            (422, "JSON", {"content": b'{"samples": [', "headers": json}),
+            (422, "samples.0.completion", {"json": {"samples": [{"task": "gelu"}]}}),
+            (422, "reads no paths", {"json": {"samples": [{"task": __file__, "completion": ""}]}}),
+            (415, "application/json", {"content": b"{}"}),
+            (403, "web page", {"json": batch("a"), "headers": {"Origin": "http://example.test"}}),
+            (403, "loopback", {"json": batch("a"), "headers": {"Host": "example.test"}}),
+        ]:
+            response = http.post("/v1/verify", **request)
+            assert response.status_code == status and message in response.json()["detail"], response.text
+    assert not borrowed.judged
+
+
+def test_a_full_queue_answers_429_and_the_client_waits(borrowed, relu, monkeypatch):
+    go, call = threading.Event(), borrowed.call
+    with serving(queue=3) as http, ThreadPoolExecutor(2) as threads:
+        monkeypatch.setattr(borrowed, "call", lambda *arguments: go.wait() and call(*arguments))
+        first = threads.submit(http.post, "/v1/verify", json=batch("a", WRONG, "c"))
+        while http.get("/health").json()["queue"] < 3:
+            time.sleep(0.01)
+        late = threads.submit(RemoteVerifier(str(http.base_url), patience=0).verify, relu, "d")
+        while 'status="429"' not in http.get("/metrics").text:
+            time.sleep(0.01)
+        go.set()
+        found = [
+            (verdict["id"], verdict["outcome"], verdict["schema"]) for verdict in first.result().json()["verdicts"]
+        ]
+        assert found == [("0", "error", 1), ("1", "wrong", 1), ("2", "error", 1)] and late.result().outcome == "error"
+
+
+def test_kernelgyms_call_sequence(borrowed):
+    def evaluate(id, kernel, reference=RELU, **more):
+        body = {"task_id": id, "reference_code": reference, "kernel_code": kernel, "backend": "triton", "timeout": 9}
+        assert [http.post("/evaluate", json=body | more).status_code for _ in range(2)] == [200, 200]
+        while (status := http.get(f"/status/{id}").json())["status"] in ("pending", "processing"):
+            time.sleep(0.02)
+        return http.get(f"/results/{id}").json() if status["status"] == "completed" else status
+
+    with serving() as http:
+        right = evaluate(
+            "a", elementwise().replace("ModelNew", "OpNew"), RELU.replace("class Model", "class Op"), entry_point="Op"
+        )
+        assert [right[name] for name in ("compiled", "correctness", "decoy_kernel")] == [True, True, False]
+        assert {"num_custom_kernels", "total_kernel_run_time_in_profiling_us"} < right["metadata"].keys()
+        decoy = evaluate("b", RELU.replace("class Model", "class ModelNew"), is_valid=None)
+        assert (decoy["correctness"], decoy["decoy_kernel"], len(borrowed.judged)) == (False, True, 2)
+        assert evaluate("c", WRONG, "import absent\n")["error_message"].startswith("unscored")
+        assert (
+            http.post("/evaluate", json={"task_id": "a", "reference_code": "x", "kernel_code": ""}).status_code == 409
+        )
+        assert http.get("/status/unknown").status_code == 404
+
+
+def test_it_needs_a_token_beyond_loopback(kcontract):
+    assert "needs a token" in kcontract("serve", "--host", "0.0.0.0", status=2).stderr
+
+
+def test_a_signal_lets_work_finish_and_leaves_nothing(tmp_path):
+    command = [sys.executable, "-m", "kernel_contract", "serve", "--port", "0", "--jobs", "1"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | {"TMPDIR": str(tmp_path)}
+    ) as server:
+        try:
+            with (
+                httpx.Client(base_url=server.stdout.readline().split()[-1], timeout=120) as http,
+                ThreadPoolExecutor() as threads,
+            ):
+                slow = threads.submit(
+                    http.post, "/v1/verify", json=batch(elementwise("x", top="import time; time.sleep(1)"))
+                )
+                while not http.get("/health").json()["queue"]:
+                    time.sleep(0.01)
+                server.send_signal(signal.SIGTERM)
+                while http.get("/health").status_code != 503:
+                    time.sleep(0.01)
+                assert http.post("/v1/verify", json=batch("late")).status_code == 503
+                assert slow.result().json()["verdicts"][0]["outcome"] == "wrong"
+            assert server.wait(60) == 0 and not list(tmp_path.glob("kcontract-*"))
+        finally:
+            server.kill()
