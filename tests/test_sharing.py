@@ -3,17 +3,21 @@ import threading
 import time
 import uuid
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from sources import RELU, elementwise
 
+from kernel_contract import Verifier
 from kernel_contract.core.settings import Settings
+from kernel_contract.pool.cache import VerdictCache
 from kernel_contract.pool.local import LocalPool
 from kernel_contract.pool.member import Member
 from kernel_contract.pool.parallel import in_order
 from kernel_contract.sandbox.lease import Lease
+from kernel_contract.tasks.catalog import read_task
 
 
 def test_a_reservation_waits_until_there_is_room():
@@ -33,6 +37,54 @@ def test_a_reservation_waits_until_there_is_room():
     for path in Path("/tmp").glob(f"kcontract-{gpu}.*"):
         path.unlink()
     assert events == [("leaving", True), ("admitted", False)]
+
+
+def test_a_large_reservation_that_waits_lets_small_ones_by_and_company_is_noticed():
+    gpu, admitted = uuid.uuid4().hex, threading.Event()
+    first, second, small = (Lease(gpu, lambda: None) for _ in range(3))
+
+    def large():
+        with second.reserve(0.6):
+            admitted.set()
+
+    with first.reserve(0.6):
+        threading.Thread(target=large).start()
+        assert not admitted.wait(0.2) and not first.had_company()
+        with small.reserve(0.3):
+            assert small.had_company() and not admitted.is_set()
+    assert admitted.wait(10)
+    for path in Path("/tmp").glob(f"kcontract-{gpu}.*"):
+        path.unlink()
+
+
+def test_compiling_is_done_without_the_gpu(verifier, relu):
+    spent = verifier._judge(*read_task(relu), elementwise("x"), 1)["spent"]
+    assert spent["compiling and building"] > 0 and spent["the candidate's calls"] > 0
+
+
+@pytest.mark.gpu
+def test_a_timeout_beside_a_neighbour_is_not_charged(relu):
+    with Verifier(timeout=5, baseline="none") as hurried:
+        assert hurried.verify(relu, "no code").outcome == "error"
+        with Lease(str(torch.cuda.get_device_properties(0).uuid), lambda: None).reserve(0.01):
+            slow = f"if __import__('time').time() < {time.time() + 8}: __import__('time').sleep(60)"
+            verdict = ThreadPoolExecutor().submit(hurried.verify, relu, elementwise("x", top=slow))
+            time.sleep(9)
+        assert verdict.result().outcome == "wrong", verdict.result().reason
+
+
+def test_the_cache_keeps_recent_verdicts_and_no_failure():
+    cache, judged = VerdictCache(2), []
+
+    def get(reply, seed=0):
+        return cache.get("task", reply, seed, lambda: judged.append(reply) or {"share": 1 / len(reply)})
+
+    assert [get(reply)["share"] for reply in ("a", "bb", "a", "cccc", "a", "bb")] == [1, 0.5, 1, 0.25, 1, 0.5]
+    get("bb", seed=1)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            get("")
+    assert judged == ["a", "bb", "cccc", "bb", "bb", "", ""]
 
 
 def test_a_pool_gives_each_judge_one_call_at_a_time_and_spreads_over_gpus(monkeypatch):

@@ -26,7 +26,7 @@ from kernel_contract import RemoteVerifier, Verdict
 from kernel_contract.tasks.catalog import SOLUTIONS
 
 TASKS = ("bias_gelu", "causal_softmax", "row_max", "add_rms_norm")
-RIGHT_SHARE, WARM_STEPS, GROUP, FRESH, EVERY, MOST_LINES = 0.25, 400, 16, 64, 5, 32
+RIGHT_SHARE, WARM_STEPS, GROUP, FRESH, EVERY, MOST_LINES = 0.25, 600, 16, 32, 4, 32
 REWARDS = {"loose": lambda verdict: float(bool(verdict.loose_pass)), "contract": lambda verdict: verdict.reward}
 
 
@@ -107,7 +107,7 @@ def reinforce(url: str, reward: str, seed: int, steps: int) -> list[dict[str, An
             output_dir=folder,
             seed=seed,
             max_steps=steps,
-            learning_rate=3e-4,
+            learning_rate=1e-4,
             lr_scheduler_type="constant",
             num_generations=GROUP,
             per_device_train_batch_size=GROUP * len(TASKS),
@@ -146,7 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8910", help="of `kcontract serve --baseline none`")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=6, help="runs at once")
     parser.add_argument("--plot", type=Path, help="needs matplotlib")
     options = parser.parse_args()

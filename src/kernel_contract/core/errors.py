@@ -18,7 +18,7 @@ class TooLarge(Unscorable):
 
 
 class Crowded(Exception):
-    """GPU memory ran out while other judges were at work, so nobody is to blame yet."""
+    """GPU memory or time ran out while other judges were at work, so nobody is to blame yet."""
 
 
 class Refused(Exception):

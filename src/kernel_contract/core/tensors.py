@@ -1,7 +1,7 @@
 """What the judge and the runner must do alike: compare bits, name a model's tensors, seed it and call it."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,17 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(bits(first), bits(second))
+
+
+def all_same_bits(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """With one wait for the GPU, since beside other contexts each wait takes a round of time slices."""
+    differences = []
+    for first, second in pairs:
+        if first.is_cuda and first.shape == second.shape:
+            differences.append((bits(first) != bits(second)).any())
+        elif not same_bits(first, second):
+            return False
+    return not (differences and torch.stack(differences).any())
 
 
 def digest(tensor: torch.Tensor) -> int:

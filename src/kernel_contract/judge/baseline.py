@@ -38,6 +38,10 @@ class Baseline:
             arguments = task.arguments((), seed)
             self._runner.send(protocol.Build(MODEL, arguments, seed, None, task.training, self.kind == "compile"))
 
+    def settle(self) -> None:
+        """Wait until the model is built."""
+        self.ask(protocol.Attach(0))
+
     def ask(self, request: protocol.Request, descriptors: Sequence[int] = ()) -> protocol.Reply:
         try:
             self.runner.settle()

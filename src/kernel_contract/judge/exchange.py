@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.probe import Edge
-from kernel_contract.core.tensors import same_bits
+from kernel_contract.core.tensors import all_same_bits
 from kernel_contract.sandbox.arena import GUARD_FILL, Arena, Layout, Slot
 from kernel_contract.sandbox.process import Runner
 
@@ -94,11 +94,19 @@ class Exchange:
         return [self.arena.tensor(slot) for slot in placed.outputs]
 
     def inputs_intact(self, placed: Placed) -> bool:
-        return all(same_bits(self._stretch(slot), source) for slot, source in placed.sources)
+        return all_same_bits((self._stretch(slot), source) for slot, source in placed.sources)
+
+    def _guards(self, placed: Placed) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """As they are, and as they should be."""
+        guards = [guard for slot, _ in placed.sources for guard in self.arena.guards(slot)]
+        return [(found := torch.cat(guards), torch.full_like(found, GUARD_FILL))] if guards else []
 
     def guards_intact(self, placed: Placed) -> bool:
-        guards = [guard for slot, _ in placed.sources for guard in self.arena.guards(slot)]
-        return not guards or bool((torch.cat(guards) == GUARD_FILL).all())
+        return all_same_bits(self._guards(placed))
+
+    def untouched(self, placed: Placed) -> bool:
+        """Both of the above at once."""
+        return all_same_bits([(self._stretch(slot), source) for slot, source in placed.sources] + self._guards(placed))
 
     def close(self) -> None:
         arena, self._arena = self._arena, None

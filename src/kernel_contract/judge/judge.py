@@ -12,6 +12,7 @@ import torch
 
 import kernel_contract
 from kernel_contract.core.candidate import Candidate, extract
+from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import RandomReference, Refused, TooLarge, Unscorable, shorten
 from kernel_contract.core.probe import Brief, Probe
 from kernel_contract.core.settings import Settings
@@ -75,7 +76,16 @@ class Judge:
         self._latest: Oracle | None = None
 
     def _load_task(self, name: str, source: str, device: torch.device) -> Task:
-        return Task(Problem(name, source), device, self._settings.profile)
+        with clock("studying the task"):
+            return Task(Problem(name, source), device, self._settings.profile, self._off_device)
+
+    @contextmanager
+    def _off_device(self) -> Iterator[None]:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        # Unless it is timing: the lock must then stay its own.
+        with self._lease.hold(fcntl.LOCK_EX if self._lease.alone else fcntl.LOCK_UN), clock("compiling and building"):
+            yield
 
     def _oracle(self, name: str, source: str, seed: int, hazards: Hazards = None, scale: float = 1.0) -> Oracle:
         task, tf32 = self._task(name, source, self.device), self._settings.tf32
@@ -140,7 +150,11 @@ class Judge:
             return self._task(name, source, self.device).brief(tf32=self._settings.tf32)
 
     def verify(self, name: str, source: str, reply: str, seed: int, hazards: Hazards) -> dict[str, Any]:
-        """The verdict's fields, but for those that the caller knows."""
+        """The verdict's fields, but for those that the caller knows. `spent` is for benchmarks, and is not stored."""
+        clock.take()
+        return self._verify(name, source, reply, seed, hazards) | {"spent": clock.take()}
+
+    def _verify(self, name: str, source: str, reply: str, seed: int, hazards: Hazards) -> dict[str, Any]:
         with self._working():
             self._runners.prepare()
             oracle = self._oracle(name, source, seed, hazards)
@@ -232,6 +246,9 @@ class Judge:
 
     def _race(self, session: Session, oracle: Oracle, *, own_kernel: bool) -> Timing:
         assert self._baseline
-        self._runners.settle()
+        with self._lease.hold(fcntl.LOCK_UN), clock("starting and ending runners"):
+            self._runners.settle()
+            self._baseline.settle()
         race = Race(session, self._baseline, oracle, tf32=self._settings.tf32, own_kernel=own_kernel)
-        return race.run(self._lease)
+        with clock("timing"):
+            return race.run(self._lease)

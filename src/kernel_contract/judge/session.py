@@ -3,12 +3,15 @@
 import fcntl
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from kernel_contract.core.candidate import Candidate
+from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import Crowded, Unscorable, about_memory, shorten
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.probe import Edge, Probe, Shape
@@ -20,8 +23,14 @@ from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
 from kernel_contract.sandbox.lease import Lease
-from kernel_contract.sandbox.process import Runner, RunnerLost
+from kernel_contract.sandbox.process import Runner, RunnerLost, TimedOut
 from kernel_contract.sandbox.protocol import Held, Reply
+
+_TURNS = {
+    "none": (fcntl.LOCK_UN, "compiling and building"),
+    "shared": (fcntl.LOCK_SH, "the candidate's calls"),
+    "alone": (fcntl.LOCK_EX, "autotuning"),
+}
 
 
 class Crash(Exception):
@@ -70,11 +79,15 @@ class Session:
         self._models: dict[tuple[Shape, str | None], int] = {}
         self._built = 0
         self._loaded = False
-        self.runner: Runner = runners.take()
+        self.runner = self._new_runner(None)
         task = oracle.task
         self._footprint = task.footprint if task.on_gpu else 0
         # So large that the judge and its runners must hand memory back and forth.
         self.tight = task.on_gpu and self._footprint > torch.cuda.get_device_properties(task.device).total_memory / 16
+
+    def _new_runner(self, scratch: Path | None) -> Runner:
+        with self._lease.hold(fcntl.LOCK_UN), clock("starting and ending runners"):
+            return self._runners.take(scratch)
 
     def start_over(self, oracle: Oracle) -> None:
         """Face another oracle of the same task, with the kernels that are already compiled."""
@@ -84,16 +97,23 @@ class Session:
     def ask(self, request: protocol.Request, descriptors: Sequence[int] = (), *, quick: bool = False) -> Reply:
         """With `quick`, return the moment that the reply is here: the caller is timing."""
         if self._time_left <= 0:
+            self._blame_neighbours()
             raise OutOfTime
         started = time.monotonic()
-        try:
-            reply = self.runner.ask(request, self._settings.timeout, descriptors)
-            if not quick:
-                self.runner.check_leftovers()
-        except RunnerLost as error:
-            raise Crash(f"the process {error}") from None
-        finally:
-            self._time_left -= time.monotonic() - started
+        with self._lease.kept(), nullcontext() if quick else clock("the candidate's calls"):
+            try:
+                if isinstance(request, protocol.Build | protocol.Call):
+                    reply = self.runner.ask(request, self._settings.timeout, descriptors, self._grant)
+                else:  # Whatever it says, a timed runner keeps the GPU to itself.
+                    reply = self.runner.ask(request, self._settings.timeout, descriptors)
+                if not quick:
+                    self.runner.check_leftovers()
+            except RunnerLost as error:
+                if isinstance(error, TimedOut):
+                    self._blame_neighbours()
+                raise Crash(f"the process {error}") from None
+            finally:
+                self._time_left -= time.monotonic() - started
         if reply.tampered:
             raise Cheat(f"it tampers with the measurement: it {shorten(reply.tampered, 100)}")
         if failure := reply.failure:
@@ -111,6 +131,20 @@ class Session:
                 raise Unscorable(f"the GPU is too full for this task: the candidate {message}")
             raise Crash(message, reply.conduct)
         return reply
+
+    def _blame_neighbours(self) -> None:
+        """Time that ran out while other judges were at work is not charged until it runs out without them."""
+        if self._lease.had_company():
+            raise Crowded
+
+    def _grant(self, need: protocol.Need) -> float:
+        mode, activity = _TURNS[need]
+        started = time.monotonic()
+        self._lease.switch(mode)
+        clock.switch(activity)
+        waited = time.monotonic() - started
+        self._time_left += waited
+        return waited
 
     def _crowded(self, needed: int) -> bool:
         """Whether a modest need was refused. Measured here, so that a runner cannot talk its way out of a score."""
@@ -132,7 +166,7 @@ class Session:
 
     def ready(self) -> None:
         if not self.runner.alive:
-            self.runner = self._runners.take(self.runner.scratch)
+            self.runner = self._new_runner(self.runner.scratch)
             self._models.clear()
             self._loaded = False
         if not self._loaded:
@@ -194,8 +228,11 @@ class Session:
         )
         reply = self.ask(request)
         outputs = self.exchange.outputs(placed)
+        if self.exchange.untouched(placed):
+            return Called(reply, outputs, changed_input=False, broke_guards=False)
         return Called(reply, outputs, not self.exchange.inputs_intact(placed), not self.exchange.guards_intact(placed))
 
     def close(self) -> None:
-        discard(self.runner)
+        with clock("starting and ending runners"):
+            discard(self.runner)
         self.exchange.close()

@@ -47,6 +47,7 @@ def main(channel: socket.socket) -> None:
             wire.send(channel, pickle.dumps(("alive", None)))
 
     server = ForkServer("kernel_contract.runner.main", _runner_gpu(settings), heartbeat)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(server.root / "inductor"))  # Importing PyTorch makes it.
     # Imported only now, so that this process and the fork server load torch side by side.
     from kernel_contract.judge.judge import Judge
 

@@ -30,6 +30,7 @@ from kernel_contract.runner.inline_cuda import Extensions
 from kernel_contract.runner.launches import Launches
 from kernel_contract.runner.results import EarlierResults, overlap, span
 from kernel_contract.runner.stopwatch import Stopwatch
+from kernel_contract.runner.turns import Turns
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Arena, Slot
 from kernel_contract.sandbox.protocol import Held, Reply, Returned
@@ -46,8 +47,8 @@ def _python_threads() -> int:
 
 
 class Host:
-    def __init__(self, scratch: Path, on_gpu: bool) -> None:
-        self.on_gpu = on_gpu
+    def __init__(self, scratch: Path, on_gpu: bool, turns: Turns) -> None:
+        self.on_gpu, self._turns = on_gpu, turns
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         self.launches = Launches()
         self._path = scratch / f"{MODULE}.py"
@@ -64,7 +65,7 @@ class Host:
         else:
             fake_cuda.install(MODULE)
             interpreter.install(self.launches)
-        tuning.install(self.launches, self.shared_limit, self._stopwatch.flush_cache if on_gpu else None)
+        tuning.install(self.launches, turns, self.shared_limit, self._stopwatch.flush_cache if on_gpu else None)
 
     def _as_if_on_gpu(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.on_gpu else fake_cuda.FakeCuda(MODULE)
@@ -98,7 +99,8 @@ class Host:
         args, kwargs = request.arguments
         seed_everything(request.seed)
         with torch.no_grad(), self._as_if_on_gpu():
-            model = self._class(*args, **kwargs)
+            with self._turns.needing("none"):  # Parameters are drawn on the host.
+                model = self._class(*args, **kwargs)
             if not isinstance(model, torch.nn.Module):
                 raise TypeError("ModelNew must be a torch.nn.Module")
             model.to(self.device)

@@ -22,6 +22,7 @@ from kernel_contract.runner import sample_kernels
 from kernel_contract.runner.host import MODULE, Host
 from kernel_contract.runner.integrity import Integrity
 from kernel_contract.runner.launches import CannotRun, TooManyPrograms
+from kernel_contract.runner.turns import Turns
 from kernel_contract.sandbox import fork_server, protocol, wire
 from kernel_contract.sandbox.protocol import Failure, Reply
 
@@ -44,7 +45,9 @@ def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
     )
     sys.dont_write_bytecode = True
     warnings.simplefilter("ignore")
-    host = Host(scratch, pickle.loads(wire.receive(channel)[0]).on_gpu)
+    start = pickle.loads(wire.receive(channel)[0])
+    turns = Turns(channel, start.on_gpu)
+    host = Host(scratch, start.on_gpu, turns)
     integrity = Integrity()
     reply = Reply(confinement=confinement)
     pid = os.getpid()
@@ -52,6 +55,7 @@ def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
         wire.send(channel, reply.model_dump_json().encode())
         payload, descriptors = wire.receive(channel)
         request = pickle.loads(payload)
+        turns.listen(start.takes_turns and isinstance(request, protocol.Build | protocol.Call))
         try:
             reply = _handle(host, request, descriptors)
         except BaseException as error:

@@ -5,7 +5,7 @@ from collections import deque
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from kernel_contract.core.tensors import same_bits
+from kernel_contract.core.tensors import all_same_bits
 
 _MAX_KEPT_BYTES = 64 << 20
 
@@ -33,7 +33,7 @@ class EarlierResults:
         return any(overlap(span(output), place) for output in outputs for _, place in self._places)
 
     def changed(self) -> bool:
-        return not all(same_bits(result, snapshot) for result, snapshot in self._kept)
+        return not all_same_bits(self._kept)
 
     def add(self, outputs: list[torch.Tensor]) -> None:
         for output in outputs:

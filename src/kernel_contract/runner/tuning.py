@@ -4,26 +4,29 @@ import os
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from triton.runtime.autotuner import Autotuner
 
 from kernel_contract.runner.launches import Launches
+from kernel_contract.runner.turns import Turns
 
 _BENCH_MILLISECONDS = 4.0
 
 
-def install(launches: Launches, shared_limit: int, flush_cache: Callable[[], object] | None) -> None:
+def install(launches: Launches, turns: Turns, shared_limit: int, flush_cache: Callable[[], object] | None) -> None:
     """Without `flush_cache` there is no GPU to time on, and the first config that fits wins."""
     real_run, real_prune = Autotuner.run, Autotuner.prune_configs
 
     def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.launch_arguments = args
         try:
-            return real_run(tuner, *args, **kwargs)
+            with ExitStack() as tuner.until_tuned:
+                return real_run(tuner, *args, **kwargs)
         finally:
-            tuner.launch_arguments = tuner.nargs = None
+            tuner.launch_arguments = tuner.nargs = tuner.until_tuned = None
 
     def prune(tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
         def fits(config: Any) -> bool:
@@ -42,8 +45,10 @@ def install(launches: Launches, shared_limit: int, flush_cache: Callable[[], obj
             # Tuning launches the kernel more than once, which breaks one that accumulates in place. Keep that.
             tuner.do_bench = lambda call, quantiles: [float(call() is None)]
             return [next(filter(fits, configs), configs[0])] * min(len(configs), 2)
-        with ThreadPoolExecutor(min(len(configs), len(os.sched_getaffinity(0)))) as pool:
+        with turns.needing("none"), ThreadPoolExecutor(min(len(configs), len(os.sched_getaffinity(0)))) as pool:
             list(pool.map(fits, configs))
+        if launches.tune:  # The winner is the one that gets timed, so neighbours must not pick it.
+            tuner.until_tuned.enter_context(turns.needing("alone"))
         tuner.do_bench = lambda call, quantiles: [bench(call, flush_cache)]
         return configs
 

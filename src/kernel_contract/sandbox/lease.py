@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from kernel_contract.core.clock import clock
+
 _SHARES = 64
 
 
@@ -24,10 +26,11 @@ class Lease:
         self._heartbeat = heartbeat
         self._mode = fcntl.LOCK_UN
         # Not under TMPDIR: judges with different settings must meet at the same files.
-        parts = ("queue", "lock", "door", *(f"share{n}" for n in range(_SHARES))) if gpu_uuid else ()
+        parts = ("queue", "lock", "door", "large", *(f"share{n}" for n in range(_SHARES))) if gpu_uuid else ()
         files = [_open(f"/tmp/kcontract-{gpu_uuid}.{part}") for part in parts]
-        self._files, self._door, self._shares = files[:2], files[2:3], files[3:]
+        self._files, self._doors, self._shares = files[:2], files[2:4], files[4:]
         self.shared = False  # Whether other judges may be at work on the GPU.
+        self._held, self._company = set[int](), False
 
     @contextmanager
     def reserve(self, fraction: float) -> Iterator[None]:
@@ -35,15 +38,32 @@ class Lease:
         wanted, held = min(max(math.ceil(fraction * _SHARES), 1), len(self._shares)), set[int]()
         try:
             if wanted:
-                with self.hold(fcntl.LOCK_UN):  # Whoever has the shares may be waiting to time.
-                    self._acquire(self._door[0], fcntl.LOCK_EX)
+                door, large = self._doors
+                # Whoever has the shares may be waiting to time.
+                with self.hold(fcntl.LOCK_UN), clock("waiting for memory"):
+                    if 2 * wanted > _SHARES:  # Two such never fit together, so the second need not block the door.
+                        self._acquire(large, fcntl.LOCK_EX)
+                    self._acquire(door, fcntl.LOCK_EX)
                     self._collect(wanted, held)
-                    fcntl.flock(self._door[0], fcntl.LOCK_UN)
-            self.shared = wanted < len(self._shares)
+                    fcntl.flock(door, fcntl.LOCK_UN)
+            self.shared, self._held = wanted < len(self._shares), held
+            self._company = False
+            self.had_company()
             yield
         finally:
-            for descriptor in (*held, *self._door):
+            for descriptor in (*held, *self._doors):
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def had_company(self) -> bool:
+        """Whether another judge was at work when this reservation began, or at any call of this method since."""
+        for share in () if self._company else (share for share in self._shares if share not in self._held):
+            try:
+                fcntl.flock(share, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(share, fcntl.LOCK_UN)
+            except BlockingIOError:
+                self._company = True
+                break
+        return self._company
 
     def _collect(self, wanted: int, held: set[int]) -> None:
         while True:
@@ -60,24 +80,35 @@ class Lease:
     def hold(self, mode: int) -> Iterator[None]:
         """Hold the GPU in `mode` (LOCK_SH, LOCK_EX or LOCK_UN), then go back to the mode held before."""
         before = self._mode
-        self._switch(mode)
+        self.switch(mode)
         try:
             yield
         finally:
-            self._switch(before)
+            self.switch(before)
+
+    @property
+    def alone(self) -> bool:
+        return self._mode == fcntl.LOCK_EX
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Go back to the present mode afterwards, whatever it is switched to meanwhile."""
+        with self.hold(self._mode):
+            yield
 
     def yield_to_timers(self) -> None:
         with self.hold(fcntl.LOCK_UN):
             pass
 
-    def _switch(self, mode: int) -> None:
+    def switch(self, mode: int) -> None:
         if self._files and mode != self._mode:
             queue, lock = self._files
             fcntl.flock(lock, fcntl.LOCK_UN)
             if mode != fcntl.LOCK_UN:
                 # Whoever waits at the head of the queue keeps newcomers out, so a timer cannot starve.
-                self._acquire(queue, fcntl.LOCK_EX)
-                self._acquire(lock, mode)
+                with clock("waiting for the GPU"):
+                    self._acquire(queue, fcntl.LOCK_EX)
+                    self._acquire(lock, mode)
                 fcntl.flock(queue, fcntl.LOCK_UN)
         self._mode = mode
 

@@ -6,7 +6,7 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from kernel_contract.core.errors import Unscorable, shorten
 from kernel_contract.sandbox import usage, wire
 from kernel_contract.sandbox.fork_server import ForkServer
-from kernel_contract.sandbox.protocol import Reply, Request, Start
+from kernel_contract.sandbox.protocol import Need, Reply, Request, Start
 
 MAX_OUTPUT_BYTES = 1_000_000
 MAX_PROCESSES = 128
@@ -27,6 +27,10 @@ _START_SECONDS = 120
 
 class RunnerLost(Exception):
     """The runner died or broke a limit. It has been ended."""
+
+
+class TimedOut(RunnerLost):
+    pass
 
 
 class Runner:
@@ -46,15 +50,16 @@ class Runner:
         self._poller.register(self._output, select.POLLIN)
         self._inbox = bytearray()
         self._tail, self._printed = b"", 0
-        self._pending = 0
+        self._pending = self._checks = 0
+        self._checked = 0.0
         self.alive = True
-        self.send(Start(on_gpu))
+        self.send(Start(on_gpu, takes_turns=confined))
 
     def settle(self) -> None:
         """Wait for the requests sent ahead. No candidate has run yet, so any failure is ours."""
         while self._pending:
             try:
-                reply = self._receive(_START_SECONDS)
+                reply = self._receive(_START_SECONDS, time.monotonic())
             except RunnerLost as error:
                 raise Unscorable(f"a runner failed before any candidate ran: it {error}") from None
             if reply.failure:
@@ -66,9 +71,24 @@ class Runner:
         with suppress(OSError):  # Waiting for the reply finds out why.
             wire.send(self._channel, pickle.dumps(request), descriptors)
 
-    def ask(self, request: Request, timeout: float, descriptors: Sequence[int] = ()) -> Reply:
+    def ask(
+        self,
+        request: Request,
+        timeout: float,
+        descriptors: Sequence[int] = (),
+        grant: Callable[[Need], float] = lambda need: 0.0,
+    ) -> Reply:
+        """`grant` meets a need, and gives the seconds that it waited for other judges, which are not counted."""
         self.send(request, descriptors)
-        return self._receive(timeout)
+        started = time.monotonic()
+        while (reply := self._receive(timeout, started)).needs:
+            started += grant(reply.needs)
+            self._pending += 1
+            with suppress(OSError):
+                wire.send(self._channel, b"")
+            if time.monotonic() - started > timeout:
+                raise self._lose(f"timed out after {timeout:.3g} s", TimedOut)
+        return reply
 
     def check_leftovers(self) -> None:
         for patience in (0.0, 0.05, 0.2):
@@ -92,17 +112,15 @@ class Runner:
             self._channel.close()
             os.close(self._output)
 
-    def _receive(self, timeout: float) -> Reply:
-        started = time.monotonic()
-        checks = 0
+    def _receive(self, timeout: float, started: float) -> Reply:
         while (reply := self._take_reply()) is None:
-            waited = time.monotonic() - started
-            if waited > timeout:
-                raise self._lose(f"timed out after {timeout:.3g} s")
-            if waited > (checks + 1) * _POLL_SECONDS:
-                checks += 1
+            now = time.monotonic()
+            if now - started > timeout:
+                raise self._lose(f"timed out after {timeout:.3g} s", TimedOut)
+            if now - max(started, self._checked) > _POLL_SECONDS:
+                self._checked, self._checks = now, self._checks + 1
                 self._server.heartbeat()
-                self._check_usage(storage_too=checks % 10 == 0)
+                self._check_usage(storage_too=self._checks % 10 == 0)
             ready = dict(self._poller.poll(_POLL_SECONDS * 1000))
             if self._output in ready:
                 self._drain_output()
@@ -158,6 +176,6 @@ class Runner:
         output = shorten(self._tail.decode(errors="replace"), 300)
         return RunnerLost(f"{how}; its last output was: {output}" if output else how)
 
-    def _lose(self, reason: str) -> RunnerLost:
+    def _lose(self, reason: str, kind: type[RunnerLost] = RunnerLost) -> RunnerLost:
         self.end()
-        return RunnerLost(reason)
+        return kind(reason)

@@ -10,11 +10,13 @@ from kernel_contract.core.observation import Conduct
 from kernel_contract.sandbox.arena import Slot
 
 Text = Annotated[str, Field(max_length=4000)]
+Need = Literal["none", "shared", "alone"]  # Of the GPU.
 
 
 @dataclass(frozen=True)
 class Start:
     on_gpu: bool
+    takes_turns: bool  # Within Build and Call, it says when its need of the GPU changes.
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class Failure(BaseModel):
 
 
 class Reply(BaseModel):
+    needs: Need | None = None  # If set, the request is not over: the runner waits for an empty message, and goes on.
     failure: Failure | None = None
     tampered: Text | None = None
     confinement: list[Text] = []

@@ -1,6 +1,8 @@
 """A problem made ready to judge on one device."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -27,7 +29,15 @@ def summarise(inputs: Any) -> str:
 
 
 class Task:
-    def __init__(self, problem: Problem, device: torch.device, profile: Profile) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        device: torch.device,
+        profile: Profile,
+        off_device: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        """`off_device` is entered while a model is built on the host."""
+        self._off_device = off_device
         self.problem, self.device, self.profile = problem, device, profile
         self.on_gpu = device.type == "cuda"
         self.battery = GPU_BATTERY if self.on_gpu else CPU_BATTERY
@@ -51,7 +61,9 @@ class Task:
         """As KernelBench does it: on the CPU under a seed, then moved."""
         args, kwargs = self.arguments(shape, seed)
         seed_everything(seed)
-        model = self.problem.module(shape).Model(*args, **kwargs).to(self.device)
+        with self._off_device():
+            model = self.problem.module(shape).Model(*args, **kwargs)
+        model = model.to(self.device)
         if dtype:
             model.to(getattr(torch, dtype))
         return model if self.training else model.eval()

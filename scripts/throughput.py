@@ -1,0 +1,130 @@
+"""Candidates an hour on one GPU, with all gates and timing, beside KernelBench. Also: does load change a verdict?
+
+PAIRS is a text file with one `problem.py<TAB>candidate.py` per line. Compile caches start cold, no verdict is cached,
+and the time to start the judges is left out, as is the time to start KernelBench's fork pool.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from importlib import import_module
+from pathlib import Path
+from typing import IO
+
+from benchmark import time_kernelbench
+
+from kernel_contract import Verdict, Verifier
+from kernel_contract.core.errors import Unscorable
+from kernel_contract.demo import __file__ as demo_package
+from kernel_contract.pool.parallel import as_finished
+from kernel_contract.tasks.catalog import read_task
+
+Pair = tuple[str, str]
+FORKS = multiprocessing.get_context("forkserver")
+
+
+def rate(label: str, count: int, seconds: float) -> None:
+    print(f"{label}: {count} in {seconds:.0f} s, {3600 * count / seconds:,.0f} an hour", flush=True)
+
+
+def ours(verifier: Verifier, pairs: list[Pair], threads: int, out: IO[str]) -> dict[Pair, Verdict]:
+    def judge(pair: Pair) -> tuple[Pair, Verdict, dict[str, float]]:
+        try:
+            fields = verifier._judge(*read_task(pair[0]), Path(pair[1]).read_text(), 0)
+        except Unscorable as cause:
+            fields = {"outcome": "unscored", "reason": str(cause)}
+        return pair, verifier._verdict(pair[0], 0, fields | {"id": pair[1]}), fields.get("spent", {})
+
+    verdicts, spent, started = {}, Counter[str](), time.monotonic()
+    for pair, verdict, seconds in as_finished(judge, pairs, threads):
+        verdicts[pair] = verdict
+        spent.update(seconds)
+        about = " ".join(f"{name}: {value:.1f}," for name, value in seconds.items())
+        print(f"{time.monotonic() - started:.0f}\t{about}\t{verdict.to_json()}", file=out, flush=True)
+    rate(f"Ours, {threads} at once", len(pairs), time.monotonic() - started)
+    print(f"  {dict(Counter(verdict.outcome for verdict in verdicts.values()))}")
+    for name, total in spent.most_common():
+        print(f"  {100 * total / spent.total():3.0f}% {name}, {total / len(pairs):.2f} s a candidate", flush=True)
+    return verdicts
+
+
+def compare(loaded: dict[Pair, Verdict], alone: dict[Pair, Verdict]) -> None:
+    same = 0
+    for pair, calm in alone.items():
+        busy = loaded[pair]
+        same += (busy.outcome, busy.failures.keys()) == (calm.outcome, calm.failures.keys())
+        if busy.timing and calm.timing:
+            change = 100 * (busy.timing.speedup / calm.timing.speedup - 1)
+            print(f"  {Path(pair[1]).stem}: {calm.timing.candidate_ms:.3f} ms, speedup {change:+.1f}% under load")
+    print(f"  {same} of {len(alone)} have the same outcome and failed gates under load", flush=True)
+
+
+def in_a_fork(problem: str, candidate: str) -> None:
+    with tempfile.TemporaryDirectory() as cache, Path(os.devnull).open("w") as sys.stdout:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        import_module("kernelbench.eval").eval_kernel_against_ref(
+            *(Path(name).read_text() for name in (problem, candidate)),
+            num_correct_trials=5,
+            num_perf_trials=100,
+            measure_performance=True,
+            backend="triton",
+        )
+
+
+def fork_pool(checkout: Path, pairs: list[Pair], size: int, cap: float) -> None:
+    def evaluate(pair: Pair) -> float:
+        started, process = time.monotonic(), FORKS.Process(target=in_a_fork, args=pair)
+        process.start()
+        process.join(cap)
+        process.kill()
+        return time.monotonic() - started
+
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout / "src"), os.environ.get("PYTHONPATH")]))
+    FORKS.set_forkserver_preload(["torch._dynamo", "triton", "kernelbench.eval"])
+    (warm := FORKS.Process()).start()
+    warm.join()
+    seconds = list(as_finished(evaluate, pairs, size))
+    # From the time in each slot, so that a short list is not charged for its idle tail.
+    rate(f"KernelBench, fork pool of {size}, {sum(s >= cap for s in seconds)} stopped", len(pairs), sum(seconds) / size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pairs", type=Path)
+    parser.add_argument("--kernelbench", type=Path, help="a checkout of ScalingIntelligence/KernelBench")
+    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--alone", type=int, default=20, help="a random subset that is judged again, one at a time")
+    parser.add_argument("--subset", type=int, default=20, help="a random subset for KernelBench's one process")
+    parser.add_argument("--pool-subset", type=int, default=32, help="and for its fork pool")
+    parser.add_argument("--cap", type=float, default=300, help="seconds after which KernelBench is stopped and counted")
+    parser.add_argument(
+        "--out", type=Path, default=Path(os.devnull), help="each verdict, with when and how it was spent"
+    )
+    options = parser.parse_args()
+    pairs = [(line.split("\t")[0], line.split("\t")[1]) for line in options.pairs.read_text().splitlines() if line]
+    random.Random(0).shuffle(pairs)
+    demo = Path(demo_package).parent
+
+    with Verifier(device="cuda:0", jobs=options.jobs) as verifier, options.out.open("w") as out:
+        size, right = verifier.jobs, (demo / "right.py").read_text()
+        warm = verifier.verify_batch([demo / "problem.py"] * 2 * size, [f"{right}# {n}" for n in range(2 * size)])
+        print(warm[0].hardware, warm[0].versions, {verdict.outcome for verdict in warm}, flush=True)
+        loaded = ours(verifier, pairs, size, out)
+        if options.alone:
+            compare(loaded, ours(verifier, pairs[: options.alone], 1, out))
+    if options.kernelbench:
+        seconds = []
+        for pair in pairs[: options.subset]:
+            seconds.append(time_kernelbench(options.kernelbench, *pair, options.cap)["peer_seconds"])
+            print(f"  KernelBench on {Path(pair[1]).stem}: {seconds[-1]:.1f} s", flush=True)
+        rate(f"KernelBench, one process, {sum(s >= options.cap for s in seconds)} stopped", len(seconds), sum(seconds))
+        fork_pool(options.kernelbench, pairs[: options.pool_subset], size, options.cap)
+
+
+if __name__ == "__main__":
+    main()
