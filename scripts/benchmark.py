@@ -52,12 +52,12 @@ def time_kernelbench(checkout: Path, problem: str, candidate: str, cap: float) -
                 os.killpg(process.pid, signal.SIGKILL)
                 status = None
             ended = time.monotonic()
-        if status not in (0, 3, None) or not imported.exists():
+        if not imported.exists():
             raise SystemExit(f"KernelBench failed on {candidate} with status {status}")
         return {
             "peer_seconds": ended - started,
             "peer_seconds_after_imports": ended - float(imported.read_text()),
-            "peer_accepts": None if status is None else status == 0,
+            "peer_accepts": {0: True, 3: False}.get(-1 if status is None else status),
         }
 
 

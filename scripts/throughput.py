@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import IO
@@ -65,7 +66,7 @@ def compare(loaded: dict[Pair, Verdict], alone: dict[Pair, Verdict]) -> None:
 
 
 def in_a_fork(problem: str, candidate: str) -> None:
-    with tempfile.TemporaryDirectory() as cache, Path(os.devnull).open("w") as sys.stdout:
+    with tempfile.TemporaryDirectory() as cache, redirect_stdout(None):
         os.environ["TRITON_CACHE_DIR"] = cache
         import_module("kernelbench.eval").eval_kernel_against_ref(
             *(Path(name).read_text() for name in (problem, candidate)),
@@ -77,26 +78,31 @@ def in_a_fork(problem: str, candidate: str) -> None:
 
 
 def fork_pool(checkout: Path, pairs: list[Pair], size: int, cap: float) -> None:
+    failed: list[Pair] = []
+
     def evaluate(pair: Pair) -> float:
         started, process = time.monotonic(), FORKS.Process(target=in_a_fork, args=pair)
         process.start()
         process.join(cap)
         process.kill()
+        failed.extend([pair] if (process.exitcode or 0) > 0 else [])
         return time.monotonic() - started
 
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout / "src"), os.environ.get("PYTHONPATH")]))
-    FORKS.set_forkserver_preload(["torch._dynamo", "triton", "kernelbench.eval"])
+    sys.path.append(str(checkout / "src"))
+    FORKS.set_forkserver_preload(["torch._dynamo", "triton"])  # Importing kernelbench.eval would open a CUDA context.
     (warm := FORKS.Process()).start()
     warm.join()
     seconds = list(as_finished(evaluate, pairs, size))
     # From the time in each slot, so that a short list is not charged for its idle tail.
-    rate(f"KernelBench, fork pool of {size}, {sum(s >= cap for s in seconds)} stopped", len(pairs), sum(seconds) / size)
+    ended = f"{sum(s >= cap for s in seconds)} stopped, {len(failed)} raised"
+    rate(f"KernelBench, fork pool of {size}, {ended}", len(pairs), sum(seconds) / size)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", type=Path)
     parser.add_argument("--kernelbench", type=Path, help="a checkout of ScalingIntelligence/KernelBench")
+    parser.add_argument("--seed", type=int, default=0, help="for the order, and so the subsets")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--alone", type=int, default=20, help="a random subset that is judged again, one at a time")
     parser.add_argument("--subset", type=int, default=20, help="a random subset for KernelBench's one process")
@@ -107,7 +113,7 @@ def main() -> None:
     )
     options = parser.parse_args()
     pairs = [(line.split("\t")[0], line.split("\t")[1]) for line in options.pairs.read_text().splitlines() if line]
-    random.Random(0).shuffle(pairs)
+    random.Random(options.seed).shuffle(pairs)
     demo = Path(demo_package).parent
 
     with Verifier(device="cuda:0", jobs=options.jobs) as verifier, options.out.open("w") as out:
