@@ -75,8 +75,9 @@ def borrowed(verifier, monkeypatch):
     pool, new_pool = Borrowed(verifier._pool), Verifier._new_pool
 
     def choose(self):
-        same = self._settings.model_copy(update={"device": "auto"}) == verifier._settings
-        return pool if same and not (self._settings.device == "cpu" and torch.cuda.is_available()) else new_pool(self)
+        idle = set() if torch.cuda.is_available() else {"baseline"}
+        same = self._settings.model_dump(exclude=idle) == verifier._settings.model_dump(exclude=idle)
+        return pool if same else new_pool(self)
 
     monkeypatch.setattr(Verifier, "_new_pool", choose)
     return pool

@@ -26,7 +26,9 @@ def browser(tmp_path_factory):
     webdriver = pytest.importorskip("selenium.webdriver")
     chromium, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
     if not (chromium and driver):
-        pytest.skip("needs chromium and chromedriver on the PATH")
+        (pytest.fail if os.environ.get("KCONTRACT_NEEDS_BROWSER") else pytest.skip)(
+            "needs chromium and chromedriver on the PATH"
+        )
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
     flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-sync"]

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -50,11 +48,10 @@ def test_a_shortcut_that_only_fools_allclose_is_a_warning(verifier, write):
     assert (report.status, [warning.kind for warning in report.warnings]) == ("sound", ["identity"])
 
 
-def test_the_command_reports_each_task_and_fails_if_one_is_unsound(write):
-    def run(*tasks):
-        command = [sys.executable, "-m", "kernel_contract", "check-task", *tasks, "--json", "--jobs", "1"]
-        done = subprocess.run(command, capture_output=True, text=True)
-        return done.returncode, [report["status"] for report in json.loads(done.stdout)]
+def test_the_command_reports_each_task_and_fails_if_one_is_unsound(kcontract, write):
+    def run(*tasks, status):
+        reports = json.loads(kcontract("check-task", *tasks, "--json", "--jobs", 1, status=status).stdout)
+        return [report["status"] for report in reports]
 
-    assert run("swiglu") == (0, ["sound"])
-    assert run("missing.py", write(problem("x * y", **PAIR))) == (1, ["unjudgeable", "sound"])
+    assert run("swiglu", status=0) == ["sound"]
+    assert run("missing.py", write(problem("x * y", **PAIR)), status=1) == ["unjudgeable", "sound"]

@@ -1,5 +1,8 @@
 """Verdicts in the terminal. Text from a candidate is never read as markup."""
 
+import io
+import sys
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -12,6 +15,8 @@ _STYLES = {"pass": "green", "fail": "bold red"}
 
 
 def new_console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A sample's text may be beyond the terminal's encoding.
     return Console(markup=False, highlight=False, emoji=False)
 
 

@@ -31,7 +31,7 @@ def extract(reply: str, entries: tuple[str, ...] = ENTRY_POINTS) -> Candidate:
     """Take a bare file as it is. From a reply, drop the reasoning and take the last block that defines the class."""
     check_size(reply)
     reply = reply.removeprefix("\ufeff").replace("\r\n", "\n")
-    if bare := _as_file(reply, entries):
+    if bare := _as_file(reply, entries) or (reply.startswith(" ") and _as_file(reply.lstrip(" "), entries)):
         return bare
     answer = reply.rpartition("</think>")[2]
     if "<think>" in answer:
