@@ -32,6 +32,10 @@ def test_the_final_code_is_found(reply):
     assert (candidate.source.strip(), candidate.entry) == (FINAL.strip(), "ModelNew")
 
 
+def test_a_bare_file_may_begin_with_a_space():
+    assert extract(" import torch\nclass ModelNew: pass\n").source.startswith("import")
+
+
 def test_a_bare_file_may_mention_fences():
     source = f'"""\n```python\nx\n```\n</think>\n"""\n{FINAL}'
     assert extract(source).source == source

@@ -80,6 +80,9 @@ def test_a_lasting_fault_stops_the_run_early(status, most_requests, run, tmp_pat
     with scripted(fails(status)) as (url, requests):
         assert str(status) in run(url, "--samples", 50, status=2).stderr
     assert len(requests) <= most_requests and set(outcomes(tmp_path).values()) == {"unscored"}
+    with scripted(says("no code")) as (url, _):
+        run(url, "--temperature", 1)
+    assert list(outcomes(tmp_path).values()) == ["error"]
 
 
 @pytest.mark.parametrize(

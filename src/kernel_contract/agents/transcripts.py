@@ -6,10 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from kernel_contract.agents.base import Messages, Reply
-from kernel_contract.runs.folder import complete_lines, parse
+from kernel_contract.runs.folder import TRANSCRIPTS, complete_lines, parse
 from kernel_contract.runs.journal import Journal, replace_file
-
-TRANSCRIPTS = "transcripts.jsonl"
 
 
 class Turn(Reply):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from kernel_contract.runs.records import Entry, Manifest, RunError
 
-VERDICTS, MANIFEST, TASKS = "verdicts.jsonl", "run.json", "tasks"
+VERDICTS, MANIFEST, TASKS, TRANSCRIPTS = "verdicts.jsonl", "run.json", "tasks", "transcripts.jsonl"
 Stored = TypeVar("Stored", bound=BaseModel)
 
 

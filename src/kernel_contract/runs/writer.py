@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.pool.verifier import Verifier
-from kernel_contract.runs.folder import MANIFEST, TASKS, VERDICTS, Run, complete_lines, parse
+from kernel_contract.runs.folder import MANIFEST, TASKS, TRANSCRIPTS, VERDICTS, Run, complete_lines, parse
 from kernel_contract.runs.journal import Journal, replace_file
 from kernel_contract.runs.records import Entry, Manifest, Planned, RunError
 
@@ -39,6 +39,8 @@ class Writer:
         self._stored = parse(Manifest, manifest.read_bytes(), str(manifest)) if manifest.exists() else None
         if not self._stored and verdicts.exists() and verdicts.stat().st_size:
             raise RunError(f"{self.path} has verdicts and no {MANIFEST}, so it cannot be resumed; use a new folder")
+        if self._stored and self._stored.source.get("command") == "run" and self._only_outages():
+            self._stored = None  # A wrong model name or option can be put right in the same folder.
         if seed is None:
             seed = self._stored.seed if self._stored else secrets.randbits(53)
         self.manifest = Manifest(
@@ -50,6 +52,15 @@ class Writer:
         self._refuse_differences()
         self._verdicts = Journal(verdicts)
         self.run = Run(self.path)
+
+    def _only_outages(self) -> bool:
+        if (transcripts := self.path / TRANSCRIPTS).exists() and transcripts.stat().st_size:
+            return False
+        if (self.path / VERDICTS).exists():
+            if any(entry.kind != "outage" for entry in Run(self.path)):
+                return False
+            replace_file(self.path / VERDICTS, [])
+        return True
 
     def _refuse_differences(self) -> None:
         if self._stored and (differences := self._stored.differences(self.manifest)):

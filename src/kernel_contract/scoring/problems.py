@@ -39,6 +39,7 @@ class Problems:
     def _read_named(self, task: str, folder: Path) -> str:
         if "\n" in task or "\0" in task:
             raise Unscorable("its task is not an id or a path; source belongs in the column reference")
+        task = task.replace("\\", "/")  # Written on Windows.
         paths = [self._tasks / name for name in (task, f"{task}.py")] if self._tasks else []
         try:
             return read_task(next((path for path in (*paths, folder / task) if path.is_file()), task))[1]
