@@ -1,4 +1,5 @@
 import hashlib
+import os
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from typer.testing import CliRunner
 
 from kernel_contract import Verifier
 from kernel_contract.cli.app import app
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_runtest_setup(item):
