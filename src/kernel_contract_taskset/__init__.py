@@ -36,7 +36,7 @@ class KernelTaskConfig(vf.TaskConfig):
 class KernelTask(vf.Task[KernelData, vf.State, KernelTaskConfig]):
     @vf.reward
     async def contract(self, trace: vf.Trace) -> float:
-        arguments = shared_verifier(self.config.verifier), [as_task(self.data.reference)], [trace.last_reply], None
+        arguments = shared_verifier(self.config.verifier), [as_task(self.data.reference)], [trace.last_reply]
         (verdict,) = await asyncio.get_running_loop().run_in_executor(_waiting, judge, *arguments)
         trace.record_metrics(breakdown([verdict]))
         if verdict.reward is None:  # The rollout then has an error and no reward, which is the library's mask.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from kernel_contract.agents.base import Agent, Misconfigured, Outage
-from kernel_contract.agents.episode import Assignment, Episode, Stage
+from kernel_contract.agents.episode import Assignment, Episode, Stage, turn_id
 from kernel_contract.agents.transcripts import Transcripts
 from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.errors import Unscorable
@@ -55,14 +55,15 @@ def run(course: Course, out: Path, new_agent: Callable[[], Agent], verifier: Ver
         sources = {task: read_task(task)[1] for task in course.tasks}
     except Unscorable as cause:
         raise RunError(str(cause)) from None
+    digests = {task: digest_of(source) for task, source in sources.items()}
     settings = {"command": "run", "model": course.model, "samples": course.samples, "turns": course.turns}
-    settings |= course.generation | {f"task {task}": digest_of(source) for task, source in sources.items()}
+    settings |= course.generation | {f"task {task}": digest for task, digest in digests.items()}
     with (
         Writer(out, verifier, settings, course.seed) as writer,
         closing(Transcripts(out, forget_declined=course.retry_unscored)) as transcripts,
     ):
         tasks = [
-            Assignment(name, writer.keep_task(digest_of(source), source), digest_of(source), *classify(source))
+            Assignment(name, writer.keep_task(digests[name], source), digests[name], *classify(source))
             for name, source in sources.items()
         ]
         about = {"model": course.model, "attempts": course.samples}
@@ -86,13 +87,14 @@ def _resume(writer: Writer, transcripts: Transcripts, course: Course) -> tuple[d
     }
     if again:
         writer.drop(again)
-    stored, finished = {}, {}
+    stored: dict[str, int] = {}
+    finished: dict[str, str] = {}
     for offset, entry in writer.run.located():
         stored[entry.id or ""] = offset
-        following = transcripts.get(f"{entry.episode}/turn{entry.turn + 1}")
+        following = transcripts.get(turn_id(entry.episode, entry.turn + 1))
         if entry.outcome in ("pass", "unscored") or entry.turn == course.turns or (following and following.declined):
             finished[entry.episode or ""] = entry.outcome
-    return stored, dict(finished)
+    return stored, finished
 
 
 class _Driver:

@@ -42,6 +42,10 @@ class Stage:
     record: Callable[[Entry], None]
 
 
+def turn_id(episode: str | None, number: int) -> str:
+    return f"{episode}/turn{number}"
+
+
 class Episode:
     def __init__(self, stage: Stage, task: Assignment, sample: int) -> None:
         self._stage, self._task, self._sample = stage, task, sample
@@ -52,7 +56,7 @@ class Episode:
         history: Messages = []
         last = None
         for number in range(1, self._stage.turns + 1):
-            id = f"{self.name}/turn{number}"
+            id = turn_id(self.name, number)
             if id in self._stage.stored:
                 entry = self._stage.writer.run.at(self._stage.stored[id])
             else:
@@ -94,7 +98,7 @@ class Episode:
         return turn
 
     def _labels(self, number: int) -> dict[str, Any]:
-        id = f"{self.name}/turn{number}"
+        id = turn_id(self.name, number)
         return {"id": id, "model": self._stage.model, "task": self._task.name, "episode": self.name, "turn": number}
 
     def _judge(self, turn: Turn) -> Entry:

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from kernel_contract.agents.base import Messages, Reply
-from kernel_contract.runs.folder import TRANSCRIPTS, complete_lines, parse
+from kernel_contract.runs.folder import TRANSCRIPTS, read_records, record_at
 from kernel_contract.runs.journal import Journal, replace_file
 
 
@@ -25,27 +25,19 @@ class Transcripts:
     def __init__(self, folder: Path, *, forget_declined: bool) -> None:
         self._path = path = folder / TRANSCRIPTS
         if forget_declined and path.exists():
-            kept = (line for number, _, line in complete_lines(path) if not self._parse(number, line).declined)
-            replace_file(path, kept)
+            replace_file(path, (line for _, line, turn in read_records(Turn, path) if not turn.declined))
         self._journal = Journal(path)
-        self._offsets = {self._parse(number, line).id: offset for number, offset, line in complete_lines(path)}
-
-    def _parse(self, number: int, line: bytes) -> Turn:
-        return parse(Turn, line, f"line {number} of {self._path}")
+        self._offsets = {turn.id: offset for offset, _, turn in read_records(Turn, path)}
 
     def get(self, id: str) -> Turn | None:
-        if id not in self._offsets:
-            return None
-        with self._path.open("rb") as file:
-            file.seek(self._offsets[id])
-            return Turn.model_validate_json(file.readline())
+        return record_at(Turn, self._path, self._offsets[id]) if id in self._offsets else None
 
     def add(self, turn: Turn) -> None:
         self._offsets[turn.id] = self._journal.append(turn.model_dump_json(by_alias=True))
 
     def tokens(self) -> tuple[int, int]:
         """Read and written, over the whole run."""
-        turns = (self._parse(number, line) for number, _, line in complete_lines(self._path))
+        turns = (turn for _, _, turn in read_records(Turn, self._path))
         counts = [(turn.prompt_tokens or 0, turn.completion_tokens or 0) for turn in turns]
         return sum(read for read, _ in counts), sum(written for _, written in counts)
 

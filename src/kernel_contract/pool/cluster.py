@@ -4,7 +4,6 @@ import math
 import socket
 import threading
 import time
-from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from kernel_contract.core.errors import Unscorable, describe
 from kernel_contract.core.settings import Settings
 from kernel_contract.pool import machine
 from kernel_contract.pool.local import LocalPool
+from kernel_contract.pool.recent import RecentTasks
 
 _START_SECONDS = 60.0
 _SURVEY_SECONDS = 30.0
@@ -56,7 +56,7 @@ class _Station:
     actor: Any
     size: int
     busy: int = 0
-    tasks: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    tasks: RecentTasks = field(default_factory=lambda: RecentTasks(_REMEMBERED_TASKS))
 
 
 class RayPool:
@@ -161,10 +161,7 @@ class RayPool:
             station = min(free(), key=lambda each: (task not in each.tasks, each.busy / each.size), default=None)
             if station:
                 station.busy += 1
-                station.tasks[task] = None
-                station.tasks.move_to_end(task)
-                if len(station.tasks) > _REMEMBERED_TASKS:
-                    station.tasks.popitem(last=False)
+                station.tasks.add(task)
             return station
 
     def _drop(self, lost: _Station) -> None:

@@ -2,13 +2,13 @@
 
 import threading
 import time
-from collections import OrderedDict
 from typing import Any
 
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.pool.connection import Connection, JudgeLost
+from kernel_contract.pool.recent import RecentTasks
 
 _WITH_CARE = ("verify", "check_task")
 _MOST_RESTARTS = 4
@@ -19,7 +19,7 @@ class Member:
     def __init__(self, settings: Settings, hazards: dict[int, frozenset[Probe]]) -> None:
         """`hazards` is shared by the pool. For a task that has cost a judge, it holds the probes that did it."""
         self.settings, self._hazards = settings, hazards
-        self.tasks: OrderedDict[int, None] = OrderedDict()  # Hashes of those that it may still have in its caches.
+        self.tasks = RecentTasks(_REMEMBERED_TASKS)
         self._connection: Connection | None = None
         self._aborted = False
         self._starting = threading.Lock()
@@ -33,10 +33,7 @@ class Member:
         if not arguments:
             return self._call(method)
         task = hash(arguments[1])
-        self.tasks[task] = None
-        self.tasks.move_to_end(task)
-        if len(self.tasks) > _REMEMBERED_TASKS:
-            self.tasks.popitem(last=False)
+        self.tasks.add(task)
         if method not in _WITH_CARE:
             return self._call(method, *arguments)
         started, restarts = time.monotonic(), 0

@@ -35,6 +35,18 @@ def complete_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
             offset += len(line)
 
 
+def read_records(kind: type[Stored], path: Path) -> Iterator[tuple[int, bytes, Stored]]:
+    """The offset, text and content of each line."""
+    for number, offset, line in complete_lines(path):
+        yield offset, line, parse(kind, line, f"line {number} of {path}")
+
+
+def record_at(kind: type[Stored], path: Path, offset: int) -> Stored:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return parse(kind, file.readline(), str(path))
+
+
 def is_whole(line: bytes) -> bool:
     with suppress(ValueError):
         return isinstance(json.loads(line), dict)
@@ -59,17 +71,13 @@ class Run:
         return parse(Manifest, path.read_bytes(), str(path)) if path.exists() else None
 
     def located(self) -> Iterator[tuple[int, Entry]]:
-        path = self.path / VERDICTS
-        for number, offset, line in complete_lines(path):
-            yield offset, parse(Entry, line, f"line {number} of {path}")
+        return ((offset, entry) for offset, _, entry in read_records(Entry, self.path / VERDICTS))
 
     def __iter__(self) -> Iterator[Entry]:
         return (entry for _, entry in self.located())
 
     def at(self, offset: int) -> Entry:
-        with (self.path / VERDICTS).open("rb") as file:
-            file.seek(offset)
-            return parse(Entry, file.readline(), file.name)
+        return record_at(Entry, self.path / VERDICTS, offset)
 
     def task_file(self, digest: str) -> Path:
         return self.path / TASKS / f"{Path(digest).name}.py"

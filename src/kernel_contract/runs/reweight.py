@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernel_contract.core.reward import Reward
-from kernel_contract.runs.folder import MANIFEST, VERDICTS, Run, complete_lines, parse
+from kernel_contract.runs.folder import MANIFEST, VERDICTS, Run, read_records
 from kernel_contract.runs.journal import replace_file
 from kernel_contract.runs.records import Entry, RunError
 
@@ -18,8 +18,7 @@ def reweight(run: Run, reward: Reward, out: Path) -> None:
         raise RunError(f"{out} is inside the run that it would copy")
 
     def lines() -> Iterator[bytes]:
-        for number, _, line in complete_lines(run.path / VERDICTS):
-            entry = parse(Entry, line, f"line {number} of {run.path / VERDICTS}")
+        for _, line, entry in read_records(Entry, run.path / VERDICTS):
             # From the raw line, which may hold fields of a newer release.
             yield json.dumps(json.loads(line) | {"reward": reward(entry)}).encode() + b"\n"
 

@@ -69,8 +69,9 @@ class Layout:
         for column in self._columns[field]:
             if column in row.fields:
                 return row.fields[column]
-            value: Any = row.fields
-            for part in column.split("."):
+            outer, *inner = column.split(".")
+            value = row.fields.get(outer, _ABSENT)
+            for part in inner:
                 value = _decoded(value)
                 named = {column_name(name): item for name, item in value.items()} if isinstance(value, dict) else {}
                 value = named.get(part, _ABSENT)

@@ -58,10 +58,7 @@ class _HttpPool:
 
     @property
     def size(self) -> int:
-        try:
-            return int(self._about()["jobs"])
-        except Unscorable:
-            return 1
+        return int(self._about()["jobs"])
 
     def _about(self) -> dict[str, Any]:
         self._info = self._info or self._request("GET", "/v1/info")

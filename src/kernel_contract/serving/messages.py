@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.tasks.catalog import InlineTask, built_in
+from kernel_contract.tasks.catalog import InlineTask, built_in, read_task
 
 
 class TaskBody(BaseModel):
@@ -23,7 +23,7 @@ class TaskBody(BaseModel):
         return self
 
     def resolve(self) -> InlineTask:
-        source = self.reference or built_in()[self.task].read_text("utf-8")
+        source = self.reference or read_task(built_in()[self.task])[1]
         return InlineTask(self.task, source) if self.task else InlineTask.of(source)
 
 

@@ -45,8 +45,8 @@ def as_task(given: str) -> TaskLike:
     return InlineTask.of(given) if "\n" in given else given
 
 
-def judge(verifier: Verifier, tasks: Sequence[TaskLike], replies: Sequence[str], seed: int | None) -> list[Verdict]:
-    seed = verifier._here.private_seed() if seed is None else seed
+def judge(verifier: Verifier, tasks: Sequence[TaskLike], replies: Sequence[str]) -> list[Verdict]:
+    seed = verifier._here.private_seed()
     verdicts = verifier.verify_batch(tasks, replies, seed=seed)
     for _ in range(_RETRIES):
         if again := [place for place, verdict in enumerate(verdicts) if verdict.reward is None]:

@@ -31,7 +31,7 @@ def compute_score(
     verifier = shared_verifier({name: _plain(value) for name, value in options.items() if name not in _FROM_VERL})
     entry_point = (extra_info or {}).get("entry_point") or "Model"
     task = as_task(as_problem(ground_truth, entry_point))
-    (verdict,) = judge(verifier, [task], [as_candidate(solution_str, entry_point)], None)
+    (verdict,) = judge(verifier, [task], [as_candidate(solution_str, entry_point)])
     with _lock:
         if (score := verdict.reward) is None:
             same_task = [reward for key, reward in _recent if key == hash(task)]
