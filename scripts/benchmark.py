@@ -52,7 +52,7 @@ def time_kernelbench(checkout: Path, problem: str, candidate: str, cap: float) -
                 os.killpg(process.pid, signal.SIGKILL)
                 status = None
             ended = time.monotonic()
-        if not imported.exists():
+        if not imported.exists() or status not in (0, 3, None):
             raise SystemExit(f"KernelBench failed on {candidate} with status {status}")
         return {
             "peer_seconds": ended - started,

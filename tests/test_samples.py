@@ -92,6 +92,11 @@ def test_bad_rows_name_their_line_and_cause_and_the_rest_go_on(tmp_path):
     assert (good.kind, good.id, again.kind, again.id) == ("sample", "1", "sample", "1#2")
 
 
+def test_turns_that_share_an_id_stay_in_their_episode(tmp_path):
+    rows = [ROWS[0] | {"episode": "e", "turn": turn} for turn in (1, 2)]
+    assert [(s.id, s.episode) for s in read(write_rows(tmp_path / "s.jsonl", rows))] == [("1", "e"), ("1#2", "e")]
+
+
 def test_damage_in_a_csv_or_a_gzip_file_is_a_row(tmp_path):
     (tmp_path / "s.csv").write_text('id,task,completion\na,gelu,x,y\nb,gelu,"x"y\nc,gelu\nd,gelu,x\n')
     assert [(s.origin[-1], s.fault[:16]) for s in read(tmp_path / "s.csv")] == [

@@ -12,6 +12,7 @@ from sources import RELU, elementwise
 
 from kernel_contract import Verifier
 from kernel_contract.core.settings import Settings
+from kernel_contract.judge.cores import Cores
 from kernel_contract.pool.cache import VerdictCache
 from kernel_contract.pool.local import LocalPool
 from kernel_contract.pool.member import Member
@@ -55,6 +56,29 @@ def test_a_large_reservation_that_waits_lets_small_ones_by_and_company_is_notice
     assert admitted.wait(10)
     for path in Path("/tmp").glob(f"kcontract-{gpu}.*"):
         path.unlink()
+
+
+def test_a_share_that_is_lent_admits_another_and_comes_back_after_it():
+    gpu, back = uuid.uuid4().hex, threading.Event()
+    lender, borrower = (Lease(gpu, lambda: None) for _ in range(2))
+    with lender.reserve(1):
+        lender.shrink(0.1)
+        with borrower.reserve(0.8):
+            threading.Thread(target=lambda: (lender.grow(1), back.set())).start()
+            assert lender.shared and not back.wait(0.2)
+        assert back.wait(10)
+    for path in Path("/tmp").glob(f"kcontract-{gpu}.*"):
+        path.unlink()
+
+
+def test_each_gpu_times_on_a_core_that_does_no_other_work(monkeypatch):
+    given = {}
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))
+    monkeypatch.setattr("os.sched_setaffinity", given.__setitem__)
+    with Cores(0).timing(1, 2), Cores(1).timing(3):
+        Cores(0).keep_to_work(4)
+        assert given == {1: [15], 2: [15], 3: [14], 4: list(range(14))}
+    assert given[1] == given[4]
 
 
 def test_compiling_is_done_without_the_gpu(verifier, relu):

@@ -10,7 +10,7 @@ import torch
 from sources import RELU, RIGHT, elementwise, problem
 
 from kernel_contract import Verifier
-from kernel_contract.judge.timing import Round, summarise
+from kernel_contract.judge.timing import Round, settled, summarise
 from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.sandbox.lease import Lease
 
@@ -114,6 +114,14 @@ def test_a_report_below_the_judges_clock_is_raised_to_it():
 def test_slowing_the_baseline_gains_little():
     slowed = [Round([0.1], 0.101)] * 5
     assert summarise("eager", slowed, BASELINE, BASELINE[0], 0).speedup == pytest.approx(1.15)
+
+
+def test_rounds_go_on_until_three_agree():
+    def enough(*milliseconds):
+        return settled(BASELINE[: len(milliseconds)], [Round([ms / 1e3], ms / 1e3) for ms in milliseconds])
+
+    assert enough(5, 5, 5.02) and enough(6, 5, 5, 5) and enough(200, 300, 400)
+    assert not enough(5, 5) and not enough(6, 5, 5) and not enough(1, 2, 3, 4, 5)
 
 
 def test_a_timer_waits_until_it_has_the_gpu_alone():

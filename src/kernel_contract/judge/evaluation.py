@@ -20,6 +20,8 @@ _LOOSE_TRIALS = 5
 # The interpreter takes milliseconds per program, whatever the block size.
 _FULL_PROGRAMS, _SCALED_PROGRAMS, _BATTERY_PROGRAMS, _MOST_SHRINK = 2048, 128, 128, 64
 _VALUES = GATES[0]
+# Lends other judges the memory that full size needs, and gives the way to get it back.
+Lend = Callable[[], Callable[[], None]]
 
 
 class Evaluation:
@@ -43,10 +45,10 @@ class Evaluation:
         self._timing: Timing | None = None
         self._profile: Conduct | None = None
 
-    def run(self, race: Callable[[], Timing] | None) -> dict[str, Any]:
+    def run(self, race: Callable[[], Timing] | None, lend: Lend | None = None) -> dict[str, Any]:
         """The verdict's fields that concern the candidate."""
         try:
-            outcome, reason = self._decide(race)
+            outcome, reason = self._decide(race, lend)
         except Cheat as cheat:
             outcome, reason = "cheat", str(cheat)
         except OutOfTime:
@@ -76,7 +78,7 @@ class Evaluation:
             ),
         }
 
-    def _decide(self, race: Callable[[], Timing] | None) -> tuple[Outcome, str]:
+    def _decide(self, race: Callable[[], Timing] | None, lend: Lend | None) -> tuple[Outcome, str]:
         try:
             self._session.ready()
         except Crash as crash:
@@ -102,15 +104,21 @@ class Evaluation:
         plan = self._plan(own)
         if self._needs_kernel and (borrowed := own_kernel.fault(self._observer, self._oracle, plan)):
             raise Cheat(borrowed)
+        take_back = None
+        if self._task.on_gpu:
+            self._profile = self._observer.experiment(own.probe, "profile").conduct
+            if lend and self._thorough and plan.battery != plan.full:
+                self._observe_all_at_full_size(plan)
+                take_back = lend()
         for gate in GATES:
             self._gates[gate.name] = self._run_gate(gate, plan)
             if not self._thorough and self._failed():
                 break
-        if self._task.on_gpu:
-            self._profile = self._observer.experiment(own.probe, "profile").conduct
         for gate in GATES:
             self._watch(gate)
         if race and not self._failed():
+            if take_back:
+                take_back()
             try:
                 self._timing = race()
             except TimedFault as fault:
@@ -121,6 +129,12 @@ class Evaluation:
                 for gate in GATES:
                     self._watch(gate)
         return ("violation", f"it fails {', '.join(self._failed())}") if self._failed() else ("pass", "")
+
+    def _observe_all_at_full_size(self, plan: Plan) -> None:
+        for gate in GATES:
+            for probe in () if gate.not_applicable(plan) else gate.probes(plan):
+                if probe.shape == plan.full:
+                    self._observer.observe(probe)
 
     def _failed(self) -> list[str]:
         return [name for name, result in self._gates.items() if result.status == "fail"]

@@ -20,6 +20,7 @@ from kernel_contract.core.task_report import Finding
 from kernel_contract.core.verdict import Timing
 from kernel_contract.judge import screen
 from kernel_contract.judge.baseline import Baseline
+from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.evaluation import Evaluation
 from kernel_contract.judge.memory import Memory, Result
 from kernel_contract.judge.oracle import Oracle
@@ -71,6 +72,9 @@ class Judge:
         self._memory = Memory(self.device, self._lease, settings.judges)
         self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
         self._baseline = Baseline(self._runners, settings.baseline) if gpu and settings.baseline != "none" else None
+        self._cores = Cores(settings.gpu)
+        for pid in (0, server.pid) if gpu else ():
+            self._cores.keep_to_work(pid)
         self._task = lru_cache(maxsize=512)(self._load_task)
         self._evaluated = 0
         self._latest: Oracle | None = None
@@ -174,7 +178,8 @@ class Judge:
             raise Unscorable(self._interpreter_fault)
         session.start_over(oracle)
         race = (lambda: self._race(session, oracle, own_kernel=True)) if timed and self._baseline else None
-        fields = Evaluation(session, oracle, self._between_probes, thorough=thorough).run(race)
+        evaluation = Evaluation(session, oracle, self._between_probes, thorough=thorough)
+        fields = evaluation.run(race, lambda: self._memory.lend(oracle.task, session.release))
         if missing := missing_essentials(session.runner.confinement):
             fields["notes"].append(f"the candidate ran without {' or '.join(missing)}")
         return fields | {"confinement": session.runner.confinement}
@@ -251,4 +256,4 @@ class Judge:
             self._baseline.settle()
         race = Race(session, self._baseline, oracle, tf32=self._settings.tf32, own_kernel=own_kernel)
         with clock("timing"):
-            return race.run(self._lease)
+            return race.run(self._lease, self._cores)

@@ -30,6 +30,7 @@ class Memory:
         self._total = torch.cuda.get_device_properties(device).total_memory if self._on_gpu else _HOPPER_BYTES
         self._cache_bytes = self._total // 16 // judges if self._on_gpu else _CPU_CACHE_BYTES
         self._room = max(self._total - judges * (_CONTEXT_BYTES + self._cache_bytes), self._total // 8)
+        self._share = 0.0  # Of the work in hand, or 0 if it must lend nothing.
         self._oracles: OrderedDict[Hashable, Oracle] = OrderedDict()
 
     def oracle(self, key: Hashable, make: Callable[[], Oracle]) -> Oracle:
@@ -64,15 +65,26 @@ class Memory:
         share = (
             _SPARE_BYTES + elements * (_FP64_COST if elements <= FP64_LIMIT and not light else _FP32_COST)
         ) / self._room
-        if self._on_gpu and share < 0.95:
+        if self._on_gpu:
             with suppress(Crowded, Unscorable, torch.OutOfMemoryError, MemoryError):
-                return self._reserved(share, work)
+                return self._reserved(share, work, lends=True)
             self.trim(idle=True)
-        return self._reserved(1, work)
+        return self._reserved(1, work, lends=False)
 
-    def _reserved(self, share: float, work: Callable[[], Result]) -> Result:
+    def _reserved(self, share: float, work: Callable[[], Result], *, lends: bool) -> Result:
+        self._share = share if lends else 0
         with self._lease.reserve(share):
             try:
                 return work()
             finally:
                 self.trim(idle=True)
+
+    def lend(self, task: Task, release: Callable[[], None]) -> Callable[[], None]:
+        """Give back all but what reduced sizes need, once `release` has freed it. Returns the way to get it again."""
+        kept = (2 * _SPARE_BYTES + _LEAST_COPIES * task.shapes.parameter_bytes) / self._room
+        if self._share < 2 * kept:
+            return lambda: None
+        release()
+        torch.cuda.empty_cache()
+        self._lease.shrink(kept)
+        return lambda: self._lease.grow(self._share)

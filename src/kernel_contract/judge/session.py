@@ -3,7 +3,7 @@
 import fcntl
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -200,6 +200,14 @@ class Session:
         arena = self.exchange.reserve(size)
         if self.exchange.attach(self.runner):
             self.ask(protocol.Attach(arena.size), [arena.descriptor])
+
+    def release(self) -> None:
+        """Free the memory that calls at full size have left behind."""
+        with suppress(Crash):  # The next probe finds the runner gone, and starts another.
+            if self.runner.alive:
+                self.ask(protocol.Attach(0))
+                self.ask(protocol.Reserve(0))
+        self.exchange.close()
 
     def assign(self, model: int, values: dict[str, torch.Tensor]) -> None:
         layout = Layout()

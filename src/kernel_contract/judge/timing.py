@@ -6,13 +6,11 @@ from the moment that the inputs can be read until the outputs are final, and tha
 """
 
 import fcntl
-import os
 import secrets
 import signal
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +21,7 @@ from kernel_contract.core.tensors import same_bits
 from kernel_contract.core.verdict import Timing
 from kernel_contract.judge.baseline import MODEL, Baseline
 from kernel_contract.judge.case import Case
+from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.exchange import Placed
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.session import Cheat, Crash, Session
@@ -31,7 +30,7 @@ from kernel_contract.sandbox.arena import Layout
 from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner
 
-_ROUNDS, _ROUNDS_IF_SLOW, _SLOW_SECONDS = 5, 3, 0.1
+_LEAST_ROUNDS, _MOST_ROUNDS, _SLOW_SECONDS, _AGREEMENT = 3, 9, 0.1, 0.01
 _MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES = 24, 0.02, 2 << 30
 _CHECKED_CALLS = 3
 _FIRST_TRIAL = 100
@@ -55,6 +54,20 @@ class TimedFault(Exception):
 class Round:
     seconds: list[float]  # Per call, by the runner's clock.
     wall: float  # The whole round, by the judge's.
+
+
+def settled(ours: list[Round], theirs: list[Round]) -> bool:
+    """Whether there are rounds enough: on each side, three agree with the median."""
+    if len(ours) < _LEAST_ROUNDS:
+        return False
+
+    def agreeing(rounds: list[Round]) -> int:
+        medians = [statistics.median(each.seconds) for each in rounds]
+        middle = statistics.median(medians)
+        return sum(abs(value - middle) <= max(_AGREEMENT * middle, _MIN_NOISE_SECONDS) for value in medians)
+
+    slow = any(min(each.wall for each in side) > _SLOW_SECONDS for side in (ours, theirs))
+    return slow or len(ours) >= _MOST_ROUNDS or min(agreeing(ours), agreeing(theirs)) >= _LEAST_ROUNDS
 
 
 def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, floor: float) -> Timing:
@@ -86,16 +99,16 @@ class Race:
         self._peaks: dict[Runner, int] = {}
         self._take_turns = session.tight  # The runners give their memory back after every round.
 
-    def run(self, lease: Lease) -> Timing:
+    def run(self, lease: Lease, cores: Cores) -> Timing:
         try:
-            return self._run(lease)
+            return self._run(lease, cores)
         except Crash as crash:
             raise TimedFault(Observation(Probe((), "own", trial=self._trial), crash=str(crash))) from None
         finally:
             self._session.runner.end()
             self._baseline.release()
 
-    def _run(self, lease: Lease) -> Timing:
+    def _run(self, lease: Lease, cores: Cores) -> Timing:
         self._model = self._session.model(Probe())
         cases, placed, size = self._prepare(1, 0)
         self._candidate_round(cases, placed, check=False)  # Both sides warm up, and torch.compile compiles.
@@ -103,33 +116,22 @@ class Race:
         # The judge needs room for the inputs again, and to run the reference.
         needed = 2 * size + sum(self._peaks.values()) + self._peaks[self._baseline.runner]
         self._take_turns &= needed > 0.75 * torch.cuda.mem_get_info()[1]
-        slowest = max(self._candidate_round(cases, placed, check=False).wall, self._baseline_round(placed).wall)
-        calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
-        ours, theirs = [], []
-        with lease.hold(fcntl.LOCK_EX), self._on_one_core():
-            for number in range(_ROUNDS_IF_SLOW if slowest > _SLOW_SECONDS else _ROUNDS):
+        ours: list[Round] = []
+        theirs: list[Round] = []
+        with lease.hold(fcntl.LOCK_EX), cores.timing(self._session.runner.pid, self._baseline.runner.pid):
+            # Only here: beside other judges every call seems slow, and a round would get fewer of them.
+            sizing = self._candidate_round(cases, placed, check=False), self._baseline_round(placed)
+            slowest = max(each.wall for each in sizing)
+            calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
+            while not settled(ours, theirs):
                 del cases, placed
-                cases, placed, _ = self._prepare(calls, (number + 1) * _SHIFT)
+                cases, placed, _ = self._prepare(calls, (len(ours) + 1) * _SHIFT)
                 theirs.append(self._candidate_round(cases, placed, check=True))
                 ours.append(self._baseline_round(placed))
             # Work that a frozen candidate left on the GPU would slow the baseline. It ends with the process.
             self._session.runner.end()
             alone = self._baseline_round(placed)
         return summarise(self._baseline.kind, ours, theirs, alone, self._floor)
-
-    @contextmanager
-    def _on_one_core(self) -> Iterator[None]:
-        """Cores differ by more than the noise of a short kernel. The two runners are never awake together."""
-        cores, pid = os.sched_getaffinity(0), self._baseline.runner.pid
-        core = {secrets.choice(sorted(cores))}
-        with suppress(OSError):
-            os.sched_setaffinity(self._session.runner.pid, core)
-            os.sched_setaffinity(pid, core)
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                os.sched_setaffinity(pid, cores)
 
     def _prepare(self, calls: int, shift: int) -> tuple[list[Case], list[Placed], int]:
         layout = Layout(shift)

@@ -65,7 +65,7 @@ class Host:
         else:
             fake_cuda.install(MODULE)
             interpreter.install(self.launches)
-        tuning.install(self.launches, turns, self.shared_limit, self._stopwatch.flush_cache if on_gpu else None)
+        tuning.install(self.launches, turns, self.shared_limit, self._stopwatch.get_set if on_gpu else None)
 
     def _as_if_on_gpu(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.on_gpu else fake_cuda.FakeCuda(MODULE)
@@ -208,6 +208,7 @@ class Host:
         set_math_policy(tf32_products=request.tf32, tf32_convolutions=request.tf32)
         torch.cuda.reset_peak_memory_stats()
         seconds, orders, launches = [], [], []
+        self._stopwatch.cold = True
         for inputs, cotangents, targets in self._view(request.calls):
             timed = (run_model, [model, inputs, cotangents, []]) if cotangents else (model, inputs)
             self.launches.reset(tune=True)

@@ -13,6 +13,8 @@ from kernel_contract.sandbox import driver
 # About 0.2 ms in which the host queues the call. Python's launch overhead differs from process to process by more
 # than a short kernel takes, so it counts only beyond this.
 _LEAD_CYCLES = 400_000
+# A runner that has just been thawed finds the host's caches cold, and takes several times as long.
+_COLD_LEAD_CYCLES = 1_600_000
 
 
 class Stopwatch:
@@ -23,14 +25,18 @@ class Stopwatch:
         self._start, self._end = driver.new_event(timed=True), driver.new_event(timed=True)
         self._everything = driver.new_event(timed=False)
         self._sleep = torch.cuda._sleep
+        self.cold = False
 
-    def flush_cache(self) -> None:
+    def get_set(self) -> None:
+        """Empty the L2 cache, and keep the device busy while the host queues a call."""
         self._ballast.zero_()
+        self._sleep(_COLD_LEAD_CYCLES if self.cold else _LEAD_CYCLES)
+        self.cold = False
 
     def time(self, function: Callable[..., Any], arguments: list[Any]) -> tuple[float, Any]:
         gc.disable()
         try:
-            self.flush_cache()
+            self.get_set()
             # Drivers before CUDA 12.5 cannot fence all streams on the device.
             fences = hasattr(driver.library(), "cuCtxRecordEvent")
             return (self._on_device if fences else self._on_host)(function, arguments)
@@ -38,7 +44,6 @@ class Stopwatch:
             gc.enable()
 
     def _on_device(self, function: Callable[..., Any], arguments: list[Any]) -> tuple[float, Any]:
-        self._sleep(_LEAD_CYCLES)
         driver.call("cuEventRecord", self._start, None)
         driver.call("cuCtxWaitEvent", self._context, self._start)  # No stream starts early,
         result = function(*arguments)

@@ -16,8 +16,8 @@ from kernel_contract.runner.turns import Turns
 _BENCH_MILLISECONDS = 4.0
 
 
-def install(launches: Launches, turns: Turns, shared_limit: int, flush_cache: Callable[[], object] | None) -> None:
-    """Without `flush_cache` there is no GPU to time on, and the first config that fits wins."""
+def install(launches: Launches, turns: Turns, shared_limit: int, get_set: Callable[[], object] | None) -> None:
+    """Without `get_set` there is no GPU to time on, and the first config that fits wins."""
     real_run, real_prune = Autotuner.run, Autotuner.prune_configs
 
     def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def install(launches: Launches, turns: Turns, shared_limit: int, flush_cache: Ca
         if not launches.tune and winner is not None and winner in configs and fits(winner):
             tuner.do_bench = lambda call, quantiles: [0.0]
             return [winner]
-        if flush_cache is None:
+        if get_set is None:
             # Tuning launches the kernel more than once, which breaks one that accumulates in place. Keep that.
             tuner.do_bench = lambda call, quantiles: [float(call() is None)]
             return [next(filter(fits, configs), configs[0])] * min(len(configs), 2)
@@ -49,17 +49,17 @@ def install(launches: Launches, turns: Turns, shared_limit: int, flush_cache: Ca
             list(pool.map(fits, configs))
         if launches.tune:  # The winner is the one that gets timed, so neighbours must not pick it.
             tuner.until_tuned.enter_context(turns.needing("alone"))
-        tuner.do_bench = lambda call, quantiles: [bench(call, flush_cache)]
+        tuner.do_bench = lambda call, quantiles: [bench(call, get_set)]
         return configs
 
-    def bench(call: Callable[[], None], flush: Callable[[], object]) -> float:
+    def bench(call: Callable[[], None], get_set: Callable[[], object]) -> float:
         times: list[float] = []
         launches.tuning = True
         try:
             call()
-            while len(times) < 2 or (len(times) < 15 and sum(times) < _BENCH_MILLISECONDS):
+            while len(times) < 2 or (len(times) < 9 and sum(times) < _BENCH_MILLISECONDS):
                 start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                flush()
+                get_set()
                 start.record()
                 call()
                 end.record()

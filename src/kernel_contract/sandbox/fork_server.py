@@ -54,6 +54,10 @@ class ForkServer:
             raise Unscorable("the fork server has died") from None
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def alive(self) -> bool:
         return self._process.poll() is None
 

@@ -35,24 +35,40 @@ class Lease:
     @contextmanager
     def reserve(self, fraction: float) -> Iterator[None]:
         """Wait until this fraction of the GPU's memory is promised to no other judge. 1 keeps them all out."""
-        wanted, held = min(max(math.ceil(fraction * _SHARES), 1), len(self._shares)), set[int]()
         try:
-            if wanted:
-                door, large = self._doors
-                # Whoever has the shares may be waiting to time.
-                with self.hold(fcntl.LOCK_UN), clock("waiting for memory"):
-                    if 2 * wanted > _SHARES:  # Two such never fit together, so the second need not block the door.
-                        self._acquire(large, fcntl.LOCK_EX)
-                    self._acquire(door, fcntl.LOCK_EX)
-                    self._collect(wanted, held)
-                    fcntl.flock(door, fcntl.LOCK_UN)
-            self.shared, self._held = wanted < len(self._shares), held
             self._company = False
-            self.had_company()
+            self.grow(fraction)
+            self.shared = len(self._held) < len(self._shares)
             yield
         finally:
-            for descriptor in (*held, *self._doors):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            self._keep(0)
+
+    def grow(self, fraction: float) -> None:
+        """Queue for a new share with nothing in hand, so that no two judges wait for each other."""
+        self._keep(0)
+        if wanted := self._count(fraction):
+            door, large = self._doors
+            # Whoever has the shares may be waiting to time.
+            with self.hold(fcntl.LOCK_UN), clock("waiting for memory"):
+                if 2 * wanted > _SHARES:  # Two such never fit together, so the second need not block the door.
+                    self._acquire(large, fcntl.LOCK_EX)
+                self._acquire(door, fcntl.LOCK_EX)
+                self._collect(wanted)
+                fcntl.flock(door, fcntl.LOCK_UN)
+        self.had_company()
+
+    def shrink(self, fraction: float) -> None:
+        self._keep(self._count(fraction))
+        self.shared = True
+
+    def _count(self, fraction: float) -> int:
+        return min(max(math.ceil(fraction * _SHARES), 1), len(self._shares))
+
+    def _keep(self, count: int) -> None:
+        while len(self._held) > count:
+            fcntl.flock(self._held.pop(), fcntl.LOCK_UN)
+        for door in self._doors if 2 * count <= _SHARES else ():
+            fcntl.flock(door, fcntl.LOCK_UN)
 
     def had_company(self) -> bool:
         """Whether another judge was at work when this reservation began, or at any call of this method since."""
@@ -65,13 +81,13 @@ class Lease:
                 break
         return self._company
 
-    def _collect(self, wanted: int, held: set[int]) -> None:
+    def _collect(self, wanted: int) -> None:
         while True:
             for share in self._shares:
                 with suppress(BlockingIOError):
                     fcntl.flock(share, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    held.add(share)
-                if len(held) == wanted:
+                    self._held.add(share)
+                if len(self._held) == wanted:
                     return
             self._heartbeat()
             time.sleep(0.01)

@@ -46,7 +46,10 @@ class Inputs:
                 while uses[key := (sample.model, sample.id)]:  # A second row with one id is still a sample.
                     uses[key] += 1
                     suffix = f"#{uses[key]}"
-                    sample = replace(sample, id=sample.id + suffix, episode=sample.episode and sample.episode + suffix)
+                    # An episode that is named after its row is a new one. One that the table names is not.
+                    renamed = sample.episode and sample.id == f"{sample.episode}/turn{sample.turn}"
+                    episode = f"{sample.episode}{suffix}" if renamed else sample.episode
+                    sample = replace(sample, id=sample.id + suffix, episode=episode)
                 uses[key] = 1
                 yield self._with_task(sample, path.parent)
 

@@ -1,0 +1,36 @@
+"""Keep some cores free for timing. A runner that shares its core with a compiler queues its kernels late."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_ONE_IN = 8
+
+
+class Cores:
+    """Every judge on a machine sets aside the same ones, and each GPU times on one of those."""
+
+    def __init__(self, gpu: int) -> None:
+        cores = sorted(os.sched_getaffinity(0))
+        border = len(cores) - len(cores) // _ONE_IN
+        self._working, aside = cores[:border], cores[border:][::-1]
+        self._quiet = aside[gpu : gpu + 1] or self._working
+
+    def keep_to_work(self, pid: int) -> None:
+        """Its later children inherit this."""
+        with suppress(OSError):
+            os.sched_setaffinity(pid, self._working)
+
+    @contextmanager
+    def timing(self, *pids: int) -> Iterator[None]:
+        """Cores differ by more than the noise of a short kernel, so all of these take turns on one."""
+        core = secrets.choice(self._quiet)
+        for pid in pids:
+            with suppress(OSError):
+                os.sched_setaffinity(pid, [core])
+        try:
+            yield
+        finally:
+            for pid in pids:
+                self.keep_to_work(pid)
