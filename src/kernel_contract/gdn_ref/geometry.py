@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-import triton
 
 from kernel_contract.gdn_ref.tiles import CHUNK
 
@@ -29,17 +28,17 @@ class Geometry:
 
     @property
     def padded_keys(self) -> int:
-        return int(triton.next_power_of_2(self.key_size))
+        return 1 << (self.key_size - 1).bit_length()
 
     @property
     def padded_values(self) -> int:
-        return int(triton.next_power_of_2(self.value_size))
+        return 1 << (self.value_size - 1).bit_length()
 
 
 def measure(q: torch.Tensor, v: torch.Tensor, borders: list[int] | None) -> Geometry:
     batch, length, heads, key_size = q.shape
     if borders is None:
-        return Geometry(length, heads, batch, batch * triton.cdiv(length, STEPS), key_size, v.shape[-1], None, None)
+        return Geometry(length, heads, batch, batch * -(-length // STEPS), key_size, v.shape[-1], None, None)
     chunks: list[int] = []
     sequences: list[int] = []
     for first, end in pairwise(borders):

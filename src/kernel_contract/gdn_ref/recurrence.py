@@ -7,7 +7,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from kernel_contract.gdn_ref.geometry import Geometry
-from kernel_contract.gdn_ref.launchers import Launcher, Operands, inverse_norms
+from kernel_contract.gdn_ref.launchers import Launcher, Operands
 
 
 def _on_device_of(x: torch.Tensor) -> AbstractContextManager[Any]:
@@ -22,15 +22,13 @@ class Recurrence(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         q, k, v, g, b, w, initial_state = (None if x is None else x.contiguous() for x in inputs)
         assert q is not None and k is not None and v is not None
+        operands = Operands(q, k, v, g, b, b if w is None else w, initial_state)
+        ctx.settings = geometry, scale, normalise
         with _on_device_of(q):
-            norms = (inverse_norms(q), inverse_norms(k)) if normalise else (None, None)
-            operands = Operands(q, k, v, g, b, b if w is None else w, initial_state, *norms)
-            launcher = Launcher(operands, geometry, scale)
-            pairs = launcher.pairs()
-            ctx.save_for_backward(*pairs, *operands)
-            ctx.set_materialize_grads(False)
-            ctx.settings = geometry, scale
-            return launcher.forward(*pairs, output_final_state)
+            out, final, pairs = Launcher(operands, *ctx.settings).forward(output_final_state)
+        ctx.save_for_backward(*pairs, *operands)
+        ctx.set_materialize_grads(False)
+        return out, final
 
     @staticmethod
     @once_differentiable
@@ -38,12 +36,6 @@ class Recurrence(torch.autograd.Function):
         p, t, *saved = ctx.saved_tensors
         operands = Operands(*saved)
         dout = torch.zeros_like(operands.v) if dout is None else dout.contiguous()
+        dfinal = None if dfinal is None else dfinal.contiguous()
         with _on_device_of(p):
-            launcher = Launcher(operands, *ctx.settings)
-            return (
-                None,
-                None,
-                None,
-                None,
-                *launcher.backward(p, t, dout, None if dfinal is None else dfinal.contiguous()),
-            )
+            return None, None, None, None, *Launcher(operands, *ctx.settings).backward((p, t), dout, dfinal)

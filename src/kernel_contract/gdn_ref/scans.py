@@ -1,60 +1,109 @@
-"""The two scans over chunks. A program carries a [KP, BV] strip of one head's state in fp32, through one sequence.
+"""The two scans over chunks, which run side by side in the backward, and the output.
 
-    forward:  U = T (w v - ES S)        o = QS S + P U        S <- FADE S + KS^T U
-    reverse:  dR = T^T (P^T do + KS dS)                       dS <- FADE dS + QS^T do - ES^T dR
+    forward:  U = T (w v - ES S)               S <- FADE S + KS^T U               o = QS S + P U
+    reverse:  dR = T^T (P^T do + KS dS)        dS <- FADE dS + QS^T do - ES^T dR
 
-R is w v - ES S, so dR is also the gradient of w v. Without an erase gate, T = I and ES = 0.
+R is w v - ES S, so dR is also the gradient of w v. Without an erase gate, T = I, ES = 0, U is v and dR is dv.
+
+A program carries a strip of one head's state in fp32 through one sequence. It holds the transpose, [STRIP, KP], so that
+each result is the left operand of the next product and never leaves the registers. States are stored so too.
 """
 
 import triton
 import triton.language as tl
 
-from kernel_contract.gdn_ref.tiles import CHUNK, dot, load_input, store_input, token_rows, work_tile
+from kernel_contract.gdn_ref.tiles import (
+    CHUNK,
+    NOTE_FADE,
+    NOTE_KS_UNIT,
+    dot,
+    find_chunk,
+    fit_to_half,
+    load_input,
+    load_steps,
+    notes_of,
+    pair_tile,
+    store_input,
+    work_tile,
+)
+
+STRIP = tl.constexpr(64)
 
 
 @triton.jit
-def find_sequence(sequence, SEQUENCES, length):
-    """The first token, the number of tokens and the first chunk."""
-    if SEQUENCES is not None:
-        entry = SEQUENCES + 3 * sequence
-        first, count, chunk = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+def dot_keys(x, keys, keys_unit):
+    """x times a tile of KS. To meet an fp16 tile, each row of x is brought into fp16's range."""
+    if keys.dtype == tl.float16:
+        factor, unit = fit_to_half(tl.max(tl.abs(x), 1), 0)
+        product = dot((x * factor[:, None]).to(tl.float16), keys) * (unit * keys_unit)[:, None]
     else:
-        first, count, chunk = sequence * length, length, sequence * tl.cdiv(length, CHUNK)
-    return first, count, chunk
-
-
-@triton.jit
-def dot_wide(a, x):
-    """a x for an x in fp32. An erasing state feeds on its own errors, so in bf16 x goes in as two parts."""
-    high = x.to(a.dtype)
-    product = dot(a, high)
-    if a.dtype == tl.bfloat16:
-        product += dot(a, (x - high.to(tl.float32)).to(a.dtype))
+        product = dot(x.to(keys.dtype), keys)
     return product
 
 
 @triton.jit
-def state_strip(keys, columns, KD: tl.constexpr, VD: tl.constexpr):
-    """This program's part of a [sequences, heads, KD, VD] tensor."""
-    return work_tile(tl.program_id(0), keys, columns, KD, VD), (keys[:, None] < KD) & (columns[None, :] < VD)
+def transposed(x, identity):
+    """In fp32. As an operand of a product, a 16-bit tile is prefetched to shared memory, and takes no registers."""
+    if x.dtype == identity.dtype and x.dtype == tl.bfloat16:
+        result = dot(tl.trans(x), identity)
+    else:
+        result = tl.trans(x).to(tl.float32)
+    return result
+
+
+@triton.jit
+def load_notes(NOTES, slot, exists, KP: tl.constexpr):
+    """A scan reads these a step ahead. The compiler prefetches only tiles."""
+    notes = notes_of(NOTES, slot)
+    return tl.load(notes + NOTE_FADE + tl.arange(0, KP), mask=exists), tl.load(notes + NOTE_KS_UNIT, mask=exists)
+
+
+@triton.jit
+def find_sequence(SEQUENCES, length, heads):
+    """This program's first row, tokens and first slot."""
+    number, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    if SEQUENCES is not None:
+        entry = SEQUENCES + 3 * number
+        first, count, chunk = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    else:
+        first, count, chunk = number * length, length, number * tl.cdiv(length, CHUNK)
+    return first.to(tl.int64) * heads + head, count, chunk * heads + head
+
+
+@triton.jit
+def state_strip(X, KD: tl.constexpr, VD: tl.constexpr, KP: tl.constexpr):
+    """This program's part of a [sequences, heads, KD, VD] tensor, transposed."""
+    values, keys = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, KP)[None, :]
+    return X + tl.program_id(0).to(tl.int64) * (KD * VD) + (keys * VD + values), (keys < KD) & (values < VD)
+
+
+@triton.jit
+def load_state(X, KD: tl.constexpr, VD: tl.constexpr, KP: tl.constexpr):
+    state = tl.zeros((STRIP, KP), tl.float32)
+    if X is not None:
+        at, inside = state_strip(X, KD, VD, KP)
+        state += tl.load(at, mask=inside, other=0.0).to(tl.float32)
+    return state
+
+
+@triton.jit
+def store_state(X, state, KD: tl.constexpr, VD: tl.constexpr, KP: tl.constexpr):
+    if X is not None:
+        at, inside = state_strip(X, KD, VD, KP)
+        tl.store(at, state, mask=inside)
 
 
 @triton.jit(do_not_specialize=["length", "heads"])
-def forward_scan_kernel(
+def scan_kernel(
     V,
     W,
     QS,
     ES,
     KS,
-    FADE,
     P,
     T,
+    NOTES,
     SEQUENCES,
-    INITIAL,
-    FINAL,
-    OUT,
-    STATES,
-    U,
     length,
     heads,
     KD: tl.constexpr,
@@ -62,89 +111,69 @@ def forward_scan_kernel(
     WD: tl.constexpr,
     KP: tl.constexpr,
     VP: tl.constexpr,
-    BV: tl.constexpr,
-):
-    """Writes OUT. If that is None, it writes what the backward needs instead: U, and the state before each chunk."""
-    head, steps, keys = tl.program_id(0) % heads, tl.arange(0, CHUNK), tl.arange(0, KP)
-    columns = tl.program_id(1) * BV + tl.arange(0, BV)
-    first, count, first_chunk = find_sequence(tl.program_id(0) // heads, SEQUENCES, length)
-    dtype: tl.constexpr = P.dtype.element_ty
-    strip, inside = state_strip(keys, columns, KD, VD)
-    state = tl.zeros((KP, BV), tl.float32)
-    if INITIAL is not None:
-        state += tl.load(INITIAL + strip, mask=inside, other=0.0).to(tl.float32)
-    for n in range(tl.cdiv(count, CHUNK)):
-        slot = (first_chunk + n) * heads + head
-        rows, live = token_rows(first + n * CHUNK, count - n * CHUNK, head, heads)
-        by_key, by_step = work_tile(slot, steps, keys, CHUNK, KP), work_tile(slot, steps, steps, CHUNK, CHUNK)
-        before = state.to(dtype)
-        u = load_input(V, rows, live, columns, VD).to(dtype)
-        if WD:
-            written = u.to(tl.float32) * load_input(W, rows, live, columns, WD).to(tl.float32)
-            residual = written - dot_wide(tl.load(ES + by_key), state)
-            update = residual + dot(tl.load(T + by_step), residual.to(dtype))
-            change, u = dot_wide(tl.trans(tl.load(KS + by_key)), update), update.to(dtype)
-        else:
-            change = dot(tl.trans(tl.load(KS + by_key)), u)
-        if OUT is not None:
-            out = dot(tl.load(QS + by_key), before) + dot(tl.load(P + by_step), u)
-            store_input(OUT, out, rows, live, columns, VD)
-        else:
-            tl.store(STATES + work_tile(slot, keys, columns, KP, VP), before)
-            tl.store(U + work_tile(slot, steps, columns, CHUNK, VP), u)
-        fade = tl.load(FADE + slot.to(tl.int64) * KP + keys)
-        state = state * fade[:, None] + change
-    if FINAL is not None:
-        tl.store(FINAL + strip, state, mask=inside)
-
-
-@triton.jit(do_not_specialize=["length", "heads"])
-def reverse_scan_kernel(
+    INITIAL,
+    FINAL,
+    STATES,
+    U,
     DOUT,
-    QS,
-    ES,
-    KS,
-    FADE,
-    P,
-    T,
-    SEQUENCES,
     DFINAL,
     DINITIAL,
     DSTATES,
     DR,
-    length,
-    heads,
-    KD: tl.constexpr,
-    VD: tl.constexpr,
-    KP: tl.constexpr,
-    VP: tl.constexpr,
-    BV: tl.constexpr,
 ):
-    """DSTATES gets the gradient of the state after each chunk."""
-    head, steps, keys = tl.program_id(0) % heads, tl.arange(0, CHUNK), tl.arange(0, KP)
-    columns = tl.program_id(1) * BV + tl.arange(0, BV)
-    first, count, first_chunk = find_sequence(tl.program_id(0) // heads, SEQUENCES, length)
-    dtype: tl.constexpr = P.dtype.element_ty
-    strip, inside = state_strip(keys, columns, KD, VD)
-    dstate = tl.zeros((KP, BV), tl.float32)
-    if DFINAL is not None:
-        dstate += tl.load(DFINAL + strip, mask=inside, other=0.0)
+    """STATES gets the state before each chunk, and DSTATES the gradient of the state after it."""
+    steps, keys, columns = tl.arange(0, CHUNK), tl.arange(0, KP), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
+    origin, count, first_slot = find_sequence(SEQUENCES, length, heads)
     chunks = tl.cdiv(count, CHUNK)
-    for done in range(chunks):
-        n = chunks - 1 - done
-        slot = (first_chunk + n) * heads + head
-        rows, live = token_rows(first + n * CHUNK, count - n * CHUNK, head, heads)
-        by_key, by_step = work_tile(slot, steps, keys, CHUNK, KP), work_tile(slot, steps, steps, CHUNK, CHUNK)
-        after = dstate.to(dtype)
-        tl.store(DSTATES + work_tile(slot, keys, columns, KP, VP), after)
-        dout = load_input(DOUT, rows, live, columns, VD).to(dtype)
-        dr = dot(tl.trans(tl.load(P + by_step)), dout)
-        dr += dot(tl.load(KS + by_key), after) if T is None else dot_wide(tl.load(KS + by_key), dstate)
-        fade = tl.load(FADE + slot.to(tl.int64) * KP + keys)
-        dstate = dstate * fade[:, None] + dot(tl.trans(tl.load(QS + by_key)), dout)
-        if T is not None:
-            dr += dot(tl.trans(tl.load(T + by_step)), dr.to(dtype))
-            dstate -= dot_wide(tl.trans(tl.load(ES + by_key)), dr)
-        tl.store(DR + work_tile(slot, steps, columns, CHUNK, VP), dr)
-    if DINITIAL is not None:
-        tl.store(DINITIAL + strip, dstate, mask=inside)
+    dtype: tl.constexpr = P.dtype.element_ty
+    if tl.program_id(2) == 0:
+        state, identity = load_state(INITIAL, KD, VD, KP), (steps[:, None] == steps[None, :]).to(dtype)
+        coming = load_notes(NOTES, first_slot, chunks > 0, KP)
+        for n in range(chunks):
+            slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
+            fade, unit = coming
+            coming = load_notes(NOTES, slot + heads, n + 1 < chunks, KP)
+            before, v = state.to(dtype), load_input(V, chunk, columns, VD)
+            tl.store(work_tile(STATES, slot, columns, keys, VP, KP), before)
+            update = tl.trans(v)
+            if WD:
+                if WD == 1:
+                    written = transposed(v, identity) * load_steps(W, chunk)[None, :]
+                else:
+                    written = transposed(v, identity) * transposed(load_input(W, chunk, columns, WD), identity)
+                residual = written - dot(before, tl.trans(tl.load(work_tile(ES, slot, steps, keys, CHUNK, KP))))
+                update = dot(residual.to(dtype), tl.trans(tl.load(pair_tile(T, slot))), residual)
+            change = dot_keys(update, tl.load(work_tile(KS, slot, steps, keys, CHUNK, KP)), unit)
+            if WD:
+                store_input(U, tl.trans(update.to(dtype)), chunk, columns, VD)
+            state = state * fade[None, :] + change
+        store_state(FINAL, state, KD, VD, KP)
+    elif DOUT is not None:
+        dstate = load_state(DFINAL, KD, VD, KP)
+        coming = load_notes(NOTES, first_slot + (chunks - 1) * heads, chunks > 0, KP)
+        for done in range(chunks):
+            n = chunks - 1 - done
+            slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
+            fade, unit = coming
+            coming = load_notes(NOTES, slot - heads, n > 0, KP)
+            dout = tl.trans(load_input(DOUT, chunk, columns, VD).to(dtype))
+            dr = dot_keys(dstate, tl.trans(tl.load(work_tile(KS, slot, steps, keys, CHUNK, KP))), unit)
+            dr = dot(dout, tl.load(pair_tile(P, slot)), dr)
+            tl.store(work_tile(DSTATES, slot, columns, keys, VP, KP), dstate.to(dtype))
+            dstate = dstate * fade[None, :]
+            dstate = dot(dout, tl.load(work_tile(QS, slot, steps, keys, CHUNK, KP)), dstate)
+            if WD:
+                dr = dot(dr.to(dtype), tl.load(pair_tile(T, slot)), dr)
+                dstate = dot((-dr).to(dtype), tl.load(work_tile(ES, slot, steps, keys, CHUNK, KP)), dstate)
+            store_input(DR, tl.trans(dr.to(DR.dtype.element_ty)), chunk, columns, VD)
+        store_state(DINITIAL, dstate, KD, VD, KP)
+
+
+@triton.jit(do_not_specialize=["length", "heads"])
+def output_kernel(QS, P, STATES, U, OUT, CHUNKS, length, heads, VD: tl.constexpr, KP: tl.constexpr, VP: tl.constexpr):
+    slot, columns = tl.program_id(0) // (VP // STRIP), tl.program_id(0) % (VP // STRIP) * STRIP + tl.arange(0, STRIP)
+    chunk, keys = find_chunk(slot, CHUNKS, length, heads), tl.arange(0, KP)
+    queries = tl.load(work_tile(QS, slot, tl.arange(0, CHUNK), keys, CHUNK, KP))
+    state = tl.load(work_tile(STATES, slot, columns, keys, VP, KP))
+    p, u = tl.load(pair_tile(P, slot)), load_input(U, chunk, columns, VD)
+    store_input(OUT, dot(p, u.to(p.dtype), dot(queries, tl.trans(state))), chunk, columns, VD)
