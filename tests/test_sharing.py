@@ -71,6 +71,16 @@ def test_a_share_that_is_lent_admits_another_and_comes_back_after_it():
         path.unlink()
 
 
+@pytest.mark.gpu
+def test_idle_judges_end_their_warm_runners_for_one_that_is_out_of_memory(verifier, relu):
+    assert verifier.verify(relu, elementwise(top="# Before.")).outcome == "pass"
+    free = torch.cuda.mem_get_info()[0]
+    starved = Lease(str(torch.cuda.get_device_properties(0).uuid), lambda: None)
+    with starved.reserve(1), starved.squeeze():
+        assert torch.cuda.mem_get_info()[0] > free + 2**29 and not starved.squeezed()
+    assert verifier.verify(relu, elementwise(top="# After.")).timing
+
+
 def test_each_gpu_times_on_a_core_that_does_no_other_work(monkeypatch):
     given = {}
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))

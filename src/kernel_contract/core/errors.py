@@ -21,6 +21,10 @@ class Crowded(Exception):
     """GPU memory or time ran out while other judges were at work, so nobody is to blame yet."""
 
 
+class Delayed(Crowded):
+    """It was time that ran out, and not memory."""
+
+
 class Refused(Exception):
     """The reply holds nothing that can be run."""
 

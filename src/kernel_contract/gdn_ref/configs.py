@@ -11,7 +11,6 @@ class Config(NamedTuple):
     value_values: int
     value_stages: int
     key_keys: int
-    key_values: int
     key_stages: int
     key_warps: int = 4
     key_registers: int | None = None
@@ -21,6 +20,6 @@ class Config(NamedTuple):
     edge_warps: int = 4
 
 
-CHANNEL_DECAY = Config(32, 32, 1, 3, 64, 1, 32, 128, 1)
-SCALAR_DECAY = Config(128, 128, 1, 3, 64, 1, 64, 64, 1)
-WIDE = Config(32, 32, 1, 1, 32, 1, 32, 32, 1)
+CHANNEL_DECAY = Config(32, 32, 1, 3, 64, 1, 32, 3)
+SCALAR_DECAY = Config(128, 128, 1, 3, 64, 1, 32, 3)
+WIDE = Config(32, 32, 1, 1, 32, 1, 32, 1)

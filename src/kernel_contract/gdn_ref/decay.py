@@ -23,18 +23,20 @@ def floored(g):
 
 
 @triton.jit
-def load_decay(G, chunk, columns, WIDTH: tl.constexpr):
-    """g in fp32, and as two fp16 parts that tensor cores can sum."""
+def load_decay(G, chunk, columns, WIDTH: tl.constexpr, dtype: tl.constexpr):
+    """g in fp32, and as two parts of 11 bits that tensor cores can sum. `dtype` is that of the other products."""
     g = floored(load_input(G, chunk, columns, WIDTH).to(tl.float32))
     high = g.to(tl.float16)
-    return g, (high, (g - high.to(tl.float32)).to(tl.float16))
+    low = g - high.to(tl.float32)
+    carrier: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
+    return g, (high.to(carrier), low.to(carrier))
 
 
 @triton.jit
 def sum_over(span, parts):
     """The sum of g[j] where span[t, j]. A difference of running totals would lose a small g after a large one."""
-    ones = span.to(tl.float16)
-    return tl.dot(ones, parts[0], tl.dot(ones, parts[1]))
+    ones = span.to(parts[0].dtype)
+    return tl.dot(ones, parts[0], tl.dot(ones, parts[1], input_precision="tf32"), input_precision="tf32")
 
 
 @triton.jit
@@ -59,8 +61,8 @@ def load_room(notes, dtype: tl.constexpr):
 def split_at(level, parts, room):
     """Each step's factor as the later and as the earlier of a pair, and the next level to do, or -1."""
     t, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    after = ((t >> level) & 1) == 1
-    total = sum_over(((t ^ j) >> level == 0) & (after == (j <= t)), parts)
+    border = ((t >> level) | 1) << level
+    after, total = t >= border, sum_over((j >= border) == (j <= t), parts)
     closes = tl.min(total) >= -room
     near, far = tl.exp(total), tl.where(closes, tl.exp(-total), 0.0)
     return tl.where(after, near, far), tl.where(after, far, near), tl.where(closes, -1, level - 1)
@@ -68,8 +70,9 @@ def split_at(level, parts, room):
 
 @triton.jit
 def pairs_within(level):
+    """[t, s], which means nothing unless s < t."""
     t, s = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    return (s < t) & ((t ^ s) >> level <= 1)
+    return s >= t >> (level + 1) << (level + 1)
 
 
 @triton.jit

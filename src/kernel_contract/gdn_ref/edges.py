@@ -69,7 +69,7 @@ def edge_kernel(
         if BD:
             b = load_input(B, chunk, keys, BD)
         if GD > 1:
-            g, parts = load_decay(G, chunk, keys, GD)
+            g, parts = load_decay(G, chunk, keys, GD, QS.dtype.element_ty)
             since_start, until_end = decay_to_edges(parts)
             fade = tl.exp(tl.sum(g, 0))
         elif GD:

@@ -28,11 +28,11 @@ class Geometry:
 
     @property
     def padded_keys(self) -> int:
-        return 1 << (self.key_size - 1).bit_length()
+        return 64 if self.key_size <= 64 else 128
 
     @property
     def padded_values(self) -> int:
-        return 1 << (self.value_size - 1).bit_length()
+        return 64 if self.value_size <= 64 else 128
 
 
 def measure(q: torch.Tensor, v: torch.Tensor, borders: list[int] | None) -> Geometry:

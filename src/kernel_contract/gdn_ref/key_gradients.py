@@ -36,6 +36,13 @@ from kernel_contract.gdn_ref.tiles import (
 
 
 @triton.jit
+def load_pairs(DP, DA, slot, pairs):
+    """Masking also makes these register operands, so their width need not be BK. See configs.py."""
+    dp = tl.where(pairs, tl.load(pair_tile(DP, slot)), 0.0)
+    return dp, dp if DA is None else tl.where(pairs, tl.load(pair_tile(DA, slot)), 0.0)
+
+
+@triton.jit
 def through_pairs(totals, q, k, e, dp, da, later, earlier, ERASES: tl.constexpr):
     """Add one level's pairs to the totals."""
     dq, dk, de, flow = totals
@@ -83,7 +90,6 @@ def key_gradient_kernel(
     BK: tl.constexpr,
     VD: tl.constexpr,
     VP: tl.constexpr,
-    BV: tl.constexpr,
     DOUT,
     U,
     DR,
@@ -102,7 +108,7 @@ def key_gradient_kernel(
     chunk, notes = find_chunk(slot, CHUNKS, length, heads), notes_of(NOTES, slot)
     dtype: tl.constexpr = DP.dtype.element_ty
     if GD > 1:
-        _, parts = load_decay(G, chunk, columns, GD)
+        _, parts = load_decay(G, chunk, columns, GD, dtype)
     q = load_unit(Q, notes + NOTE_Q_FACTOR, chunk, columns, KD, NORMALISE) * scale
     k = load_unit(K, notes + NOTE_K_FACTOR, chunk, columns, KD, NORMALISE)
     b = load_input(B, chunk, columns, BD).to(tl.float32) if BD else 0.0
@@ -111,18 +117,16 @@ def key_gradient_kernel(
     dq = tl.zeros((CHUNK, BK), tl.float32)
     de = tl.zeros((CHUNK, BK), tl.float32)
     dk = tl.zeros((CHUNK, BK), tl.float32)
-    dfade = tl.zeros((BK,), tl.float32)
-    for start in range(0, VD, BV):
-        values = start + tl.arange(0, BV)
+    dfade = tl.zeros((BK, BK), tl.float32)
+    for start in range(0, VD, BK):
+        values = start + tl.arange(0, BK)
         state = tl.load(work_tile(STATES, slot, values, columns, VP, KP))
         dstate = tl.load(work_tile(DSTATES, slot, values, columns, VP, KP))
         dq = dot(load_input(DOUT, chunk, values, VD).to(dtype), state, dq)
         dk = dot(load_input(U, chunk, values, VD).to(dtype), dstate, dk)
         if BD:
             de = dot(load_input(DR, chunk, values, VD), state, de)
-        dfade += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 0)
-    dp = tl.load(pair_tile(DP, slot))
-    da = tl.load(pair_tile(DA, slot)) if BD else dp
+        dfade += state.to(tl.float32) * dstate.to(tl.float32)
     if GD > 1:
         since_start, until_end = decay_to_edges(parts)
     elif GD:
@@ -132,7 +136,7 @@ def key_gradient_kernel(
     dq, de, dk = dq * since_start, -de * since_start, dk * until_end
     last = chunk[2] - 1
     to_end = tl.where(steps[:, None] < last, k * dk, 0.0)  # The last step's span is empty.
-    at_end = dfade * tl.load(notes + NOTE_FADE + columns) + tl.sum(to_end, 0)
+    at_end = tl.sum(dfade, 0) * tl.load(notes + NOTE_FADE + columns) + tl.sum(to_end, 0)
     flow = q * dq - to_end
     if BD:
         flow += e * de
@@ -140,16 +144,13 @@ def key_gradient_kernel(
     diagonal = tl.load(notes + NOTE_DIAGONAL + steps)[:, None]
     totals = dq + diagonal * k, dk + diagonal * q, de, flow
     if GD > 1:
-        room = load_room(notes, dtype)
-        later, earlier, level = split_at(TOP_LEVEL, parts, room)
-        totals = through_pairs(totals, q, k, e, dp, da, later, earlier, BD > 0)
+        room, level = load_room(notes, dtype), tl.full((), TOP_LEVEL, tl.int32)
         while level >= 0:
-            pairs = pairs_within(level)
+            dp, da = load_pairs(DP, DA, slot, pairs_within(level))
             later, earlier, level = split_at(level, parts, room)
-            dp_here = tl.where(pairs, tl.load(pair_tile(DP, slot)), 0.0)
-            da_here = tl.where(pairs, tl.load(pair_tile(DA, slot)), 0.0) if BD else dp_here
-            totals = through_pairs(totals, q, k, e, dp_here, da_here, later, earlier, BD > 0)
+            totals = through_pairs(totals, q, k, e, dp, da, later, earlier, BD > 0)
     else:
+        dp, da = load_pairs(DP, DA, slot, steps[None, :] < steps[:, None])
         totals = through_pairs(totals, q, k, e, dp, da, 1.0, 1.0, BD > 0)
     dq, dk, de, flow = totals
 

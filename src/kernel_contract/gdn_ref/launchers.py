@@ -48,7 +48,7 @@ class Launcher:
         wide = x.q.dtype != torch.bfloat16 or (self._erases and geometry.key_size < 64)
         self._dtype = torch.float32 if wide else x.q.dtype
         self._config = WIDE if wide else CHANNEL_DECAY if self._g_width > 1 else SCALAR_DECAY
-        self._keys, self._values = geometry.padded_keys, max(geometry.padded_values, STRIP.value)
+        self._keys, self._values = geometry.padded_keys, geometry.padded_values
         self._notes = self._work(NOTE_SIZE.value, dtype=torch.float32)
         self._where = self._notes, geometry.chunk_table, geometry.length, geometry.heads
         widths = geometry.key_size, self._g_width, self._b_width
@@ -116,7 +116,7 @@ class Launcher:
         dw = self._work(STEPS, dtype=torch.float32) if tied else _like(x.w)
         value_gradient_kernel[(self._slots,)](
             *(x.v, x.w, x.g, dout, u, dr, *self._where, geometry.value_size, self._w_width, self._g_width),
-            *(min(geometry.padded_values, config.value_values), dv, dw, *dpairs),
+            *(min(self._values, config.value_values), dv, dw, *dpairs),
             num_stages=config.value_stages,
             num_warps=config.value_warps,
         )
@@ -126,7 +126,7 @@ class Launcher:
         erasing = self._work(parts, STEPS, dtype=torch.float32) if tied else None
         key_gradient_kernel[(self._slots * parts,)](
             *(*self._key_side, self._keys, block, geometry.value_size, self._values),
-            *(min(geometry.padded_values, config.key_values), dout, u, dr, states, dstates, *dpairs),
+            *(dout, u, dr, states, dstates, *dpairs),
             *(dq, dk, dg if flows is None else flows, erasing if tied else db),
             num_stages=config.key_stages,
             num_warps=config.key_warps,

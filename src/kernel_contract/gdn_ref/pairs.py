@@ -77,7 +77,7 @@ def pair_kernel(
             k = load_unit(K, notes + NOTE_K_FACTOR, chunk, columns, KD, NORMALISE)
             if BD:
                 e = k * load_input(B, chunk, columns, BD).to(tl.float32)
-            _, parts = load_decay(G, chunk, columns, GD)
+            _, parts = load_decay(G, chunk, columns, GD, tl.float32)
             diagonal += tl.sum(q * k, 1)
             level = tl.full((), TOP_LEVEL, tl.int32)
             while level >= 0:
@@ -99,9 +99,9 @@ def pair_kernel(
             q_factor, k_factor = tl.load(notes + NOTE_Q_FACTOR + steps), tl.load(notes + NOTE_K_FACTOR + steps)
             p, a = p * q_factor[:, None] * k_factor[None, :], a * k_factor[:, None] * k_factor[None, :]
         decay = scalar_decay_of_pairs(G, chunk) if GD else 1.0
-        p = tl.where(s <= t, p * scale * decay, 0.0)
+        p = p * scale * decay
         if BD:
-            a = tl.where(s < t, a * load_steps(B, chunk)[:, None] * decay, 0.0)
-    tl.store(pair_tile(P, slot), p)
+            a = a * load_steps(B, chunk)[:, None] * decay
+    tl.store(pair_tile(P, slot), tl.where(s <= t, p, 0.0))
     if BD:
-        tl.store(pair_tile(T, slot), tl.where(s < t, invert(a, precision), 0.0))
+        tl.store(pair_tile(T, slot), tl.where(s < t, invert(tl.where(s < t, a, 0.0), precision), 0.0))

@@ -218,19 +218,20 @@ class Case:
         if self._task.profile == "paper":
             lost = ~want.isfinite() & ~((got == want) | (got.isnan() & want.isnan()))
             return self._first(place, got, lost, "lost_non_finite", "is not the reference's kind of non-finite value")
-        lost = ~want.isfinite() & (got.isfinite() | _unwritten(got))
+        lost = (~want.isfinite() & (got.isfinite() | _unwritten(got))).contiguous()
         if not lost.any():
             return None
         # Where the reference multiplies the poison by zero, or a finite limit exists, a finite result is right too.
         value = float(self.probe.poison.value)
         stand_ins = (0.5, 1e4, -3e3) if math.isnan(value) else (math.copysign(1e3, value), math.copysign(1e4, value))
-        first, depends = None, torch.zeros_like(lost)
-        for stand_in in stand_ins:
-            result = self.reference.run(self._redraw(stand_in))[place].nan_to_num_(1.0)
-            first = result if first is None else first
-            depends |= result != first
-        del first, result
-        lost &= depends
+        masks = lost.view(-1).split(_CHUNK)
+
+        def where_lost(stand_in: float) -> list[torch.Tensor]:
+            result = self.reference.run(self._redraw(stand_in))[place].reshape(-1)
+            return [chunk[mask].nan_to_num_(1.0) for chunk, mask in zip(result.split(_CHUNK), masks, strict=True)]
+
+        for mask, first, *others in zip(masks, *map(where_lost, stand_ins), strict=True):
+            mask.masked_scatter_(mask.clone(), torch.stack([other != first for other in others]).any(0))
         lost &= ~self.reference.run_wide(self.given)[place].isfinite()
         return self._first(place, got, lost, "lost_non_finite", "is finite, though it depends on a non-finite input")
 

@@ -68,7 +68,7 @@ class Judge:
                 **({"cuda": str(torch.version.cuda)} if gpu else {}),
             },
         }
-        self._lease = Lease(str(gpu.uuid) if gpu else None, server.heartbeat)
+        self._lease = Lease(str(gpu.uuid) if gpu else None, self._while_waiting)
         self._memory = Memory(self.device, self._lease, settings.judges)
         self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
         self._baseline = Baseline(self._runners, settings.baseline) if gpu and settings.baseline != "none" else None
@@ -114,6 +114,17 @@ class Judge:
             yield
             self._latest = None
             self._memory.trim(idle=True)
+
+    def _while_waiting(self) -> None:
+        self._heartbeat()
+        self.make_way()
+
+    def make_way(self) -> None:
+        """End the runners that are kept warm, if another judge has run out of memory."""
+        if self._lease.squeezed():
+            self._runners.drop_spare()
+            if self._baseline:
+                self._baseline.close()
 
     def _between_probes(self) -> None:
         self._heartbeat()
@@ -253,6 +264,7 @@ class Judge:
         assert self._baseline
         with self._lease.hold(fcntl.LOCK_UN), clock("starting and ending runners"):
             self._runners.settle()
+            self._baseline.prepare(oracle.task, oracle.build_seed)  # It may have made way.
             self._baseline.settle()
         race = Race(session, self._baseline, oracle, tf32=self._settings.tf32, own_kernel=own_kernel)
         with clock("timing"):

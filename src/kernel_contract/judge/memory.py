@@ -2,12 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
 
-from kernel_contract.core.errors import Crowded, TooLarge, Unscorable
+from kernel_contract.core.errors import Crowded, Delayed, TooLarge, Unscorable
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.reference import FP64_LIMIT
 from kernel_contract.sandbox.lease import Lease
@@ -21,6 +21,7 @@ _CONTEXT_BYTES = 3 << 30  # For a judge and its runners, at rest.
 _SPARE_BYTES = 1 << 30  # That the allocator may keep beyond the cache.
 # Bytes for each element of a task while it is judged, with an fp64 oracle and with an fp32 one.
 _FP64_COST, _FP32_COST = 48, 20
+_MOST_AT_FIRST = 0.9  # The rest is for judges that have lent their share.
 _LEAST_COPIES = 3  # Of its inputs and result: the judge's, the shared ones and the runner's.
 
 
@@ -65,15 +66,18 @@ class Memory:
         share = (
             _SPARE_BYTES + elements * (_FP64_COST if elements <= FP64_LIMIT and not light else _FP32_COST)
         ) / self._room
+        squeeze = False
         if self._on_gpu:
-            with suppress(Crowded, Unscorable, torch.OutOfMemoryError, MemoryError):
-                return self._reserved(share, work, lends=True)
+            try:
+                return self._reserved(min(share, _MOST_AT_FIRST), work)
+            except (Crowded, Unscorable, torch.OutOfMemoryError, MemoryError) as cause:
+                squeeze = not isinstance(cause, Delayed)
             self.trim(idle=True)
-        return self._reserved(1, work, lends=False)
+        return self._reserved(1, work, squeeze=squeeze)
 
-    def _reserved(self, share: float, work: Callable[[], Result], *, lends: bool) -> Result:
-        self._share = share if lends else 0
-        with self._lease.reserve(share):
+    def _reserved(self, share: float, work: Callable[[], Result], *, squeeze: bool = False) -> Result:
+        self._share = share if share < 1 else 0
+        with self._lease.reserve(share), self._lease.squeeze() if squeeze else nullcontext():
             try:
                 return work()
             finally:
@@ -81,7 +85,7 @@ class Memory:
 
     def lend(self, task: Task, release: Callable[[], None]) -> Callable[[], None]:
         """Give back all but what reduced sizes need, once `release` has freed it. Returns the way to get it again."""
-        kept = (2 * _SPARE_BYTES + _LEAST_COPIES * task.shapes.parameter_bytes) / self._room
+        kept = (_SPARE_BYTES + _LEAST_COPIES * task.shapes.parameter_bytes) / self._room
         if self._share < 2 * kept:
             return lambda: None
         release()

@@ -31,6 +31,11 @@ class Runners:
         if self._spare:
             self._spare.settle()
 
+    def drop_spare(self) -> None:
+        if self._spare:
+            discard(self._spare)
+        self._spare = None
+
     def take(self, scratch: Path | None = None) -> Runner:
         """A confined runner that no candidate has touched. Pass `scratch` to keep a candidate's compile cache."""
         if scratch is None and self._spare:

@@ -12,7 +12,7 @@ import torch
 
 from kernel_contract.core.candidate import Candidate
 from kernel_contract.core.clock import clock
-from kernel_contract.core.errors import Crowded, Unscorable, about_memory, shorten
+from kernel_contract.core.errors import Crowded, Delayed, Unscorable, about_memory, shorten
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.probe import Edge, Probe, Shape
 from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
@@ -135,7 +135,7 @@ class Session:
     def _blame_neighbours(self) -> None:
         """Time that ran out while other judges were at work is not charged until it runs out without them."""
         if self._lease.had_company():
-            raise Crowded
+            raise Delayed
 
     def _grant(self, need: protocol.Need) -> float:
         mode, activity = _TURNS[need]

@@ -31,7 +31,7 @@ from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SLOW_SECONDS, _AGREEMENT = 3, 9, 0.1, 0.01
-_MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES = 24, 0.02, 2 << 30
+_MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES, _SECONDS_AROUND_A_CALL = 10, 0.02, 2 << 30, 5e-4
 _CHECKED_CALLS = 3
 _FIRST_TRIAL = 100
 _SHIFT = (2 << 20) + 4096
@@ -55,6 +55,11 @@ class Round:
     seconds: list[float]  # Per call, by the runner's clock.
     wall: float  # The whole round, by the judge's.
 
+    @property
+    def counted(self) -> list[float]:
+        """The first call finds the host cold, and counts only if it is the only one."""
+        return self.seconds[1:] or self.seconds
+
 
 def settled(ours: list[Round], theirs: list[Round]) -> bool:
     """Whether there are rounds enough: on each side, three agree with the median."""
@@ -62,7 +67,7 @@ def settled(ours: list[Round], theirs: list[Round]) -> bool:
         return False
 
     def agreeing(rounds: list[Round]) -> int:
-        medians = [statistics.median(each.seconds) for each in rounds]
+        medians = [statistics.median(each.counted) for each in rounds]
         middle = statistics.median(medians)
         return sum(abs(value - middle) <= max(_AGREEMENT * middle, _MIN_NOISE_SECONDS) for value in medians)
 
@@ -75,18 +80,18 @@ def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, f
     overhead = statistics.median(each.wall - sum(each.seconds) for each in ours)
     calls = len(ours[0].seconds)
     bound = (min(each.wall for each in theirs) - overhead * (1 + _SLACK_SHARE) - _SLACK_SECONDS) / calls
-    candidate = max(statistics.median(t for each in theirs for t in each.seconds), bound, floor)
-    baseline = statistics.median(t for each in ours for t in each.seconds)
-    baseline = min(baseline, statistics.median(alone.seconds) * _NEIGHBOUR_ALLOWANCE)
+    candidate = max(statistics.median(t for each in theirs for t in each.counted), bound, floor)
+    baseline = statistics.median(t for each in ours for t in each.counted)
+    baseline = min(baseline, statistics.median(alone.counted) * _NEIGHBOUR_ALLOWANCE)
     # From the baseline alone: a candidate must not be able to excuse its slowness by being erratic.
-    medians = [statistics.median(each.seconds) for each in ours]
+    medians = [statistics.median(each.counted) for each in ours]
     spread = statistics.median(abs(value / statistics.median(medians) - 1) for value in medians)
     return Timing(
         baseline=kind,
         baseline_ms=baseline * 1e3,
         candidate_ms=candidate * 1e3,
         noise=min(max(_MIN_NOISE, _MIN_NOISE_SECONDS / baseline, 3 * spread), 0.2),
-        calls=calls * len(theirs),
+        calls=sum(len(each.counted) for each in theirs),
     )
 
 
@@ -121,7 +126,8 @@ class Race:
         with lease.hold(fcntl.LOCK_EX), cores.timing(self._session.runner.pid, self._baseline.runner.pid):
             # Only here: beside other judges every call seems slow, and a round would get fewer of them.
             sizing = self._candidate_round(cases, placed, check=False), self._baseline_round(placed)
-            slowest = max(each.wall for each in sizing)
+            # The walls differ by what a runner may have left out of its claim.
+            slowest = sizing[1].seconds[0] + max(sizing[0].wall - sizing[1].wall, 0) + _SECONDS_AROUND_A_CALL
             calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
             while not settled(ours, theirs):
                 del cases, placed
@@ -200,7 +206,8 @@ class Race:
             raise Cheat("it launches no kernel of its own while it is timed")
         if check:
             self._session.runner.signal(signal.SIGSTOP)
-            for call in secrets.SystemRandom().sample(range(len(cases)), min(len(cases), _CHECKED_CALLS)):
+            counted = range(len(cases))[-len(result.counted) :]
+            for call in secrets.SystemRandom().sample(counted, min(len(counted), _CHECKED_CALLS)):
                 self._check(cases[call], placed[call], reply.orders[call])
             if not all(same_bits(output[at], sample) for output, at, sample in samples):
                 raise Cheat("it tampers with the measurement: its outputs changed after the clock had stopped")

@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import select
 import socket
 import threading
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from kernel_contract.core.settings import Settings
 from kernel_contract.sandbox import wire
 from kernel_contract.sandbox.fork_server import ForkServer
 
-_HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS, _IDLE_SECONDS = 1.0, 0.5
 
 
 def _runner_gpu(settings: Settings) -> str:
@@ -52,9 +54,16 @@ def main(channel: socket.socket) -> None:
     from kernel_contract.judge.judge import Judge
 
     warnings.simplefilter("ignore")
-    judge = None
+    judge: Judge | None = None
+
+    def next_request() -> Any:
+        while judge and judge.on_gpu and not select.select([channel], [], [], _IDLE_SECONDS)[0]:
+            with suppress(Unscorable):  # The next request finds that out.
+                judge.make_way()
+        return pickle.loads(wire.receive(channel)[0])
+
     try:
-        while request := pickle.loads(wire.receive(channel)[0]):
+        while request := next_request():
             answer: tuple[str, Any]
             try:
                 judge = judge or Judge(settings, server)

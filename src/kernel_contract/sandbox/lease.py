@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from kernel_contract.core.clock import clock
 
 _SHARES = 64
+_SECONDS_TO_MAKE_WAY = 1.5
 
 
 def _open(path: str) -> int:
@@ -19,6 +20,15 @@ def _open(path: str) -> int:
         return os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
 
 
+def _taken(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return False
+
+
 class Lease:
     """A readers-writer lock on files, so that it holds across processes and ends with its holder."""
 
@@ -26,9 +36,11 @@ class Lease:
         self._heartbeat = heartbeat
         self._mode = fcntl.LOCK_UN
         # Not under TMPDIR: judges with different settings must meet at the same files.
-        parts = ("queue", "lock", "door", "large", *(f"share{n}" for n in range(_SHARES))) if gpu_uuid else ()
+        parts = (
+            ("queue", "lock", "door", "large", "squeeze", *(f"share{n}" for n in range(_SHARES))) if gpu_uuid else ()
+        )
         files = [_open(f"/tmp/kcontract-{gpu_uuid}.{part}") for part in parts]
-        self._files, self._doors, self._shares = files[:2], files[2:4], files[4:]
+        self._files, self._doors, self._squeeze, self._shares = files[:2], files[2:4], files[4:5], files[5:]
         self.shared = False  # Whether other judges may be at work on the GPU.
         self._held, self._company = set[int](), False
 
@@ -42,6 +54,21 @@ class Lease:
             yield
         finally:
             self._keep(0)
+
+    @contextmanager
+    def squeeze(self) -> Iterator[None]:
+        """With every share in hand, ask the other judges for the memory that they hold at rest."""
+        try:
+            for descriptor in self._squeeze:
+                self._acquire(descriptor, fcntl.LOCK_EX)
+                time.sleep(_SECONDS_TO_MAKE_WAY)
+            yield
+        finally:
+            for descriptor in self._squeeze:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def squeezed(self) -> bool:
+        return len(self._held) < len(self._shares) and any(map(_taken, self._squeeze))
 
     def grow(self, fraction: float) -> None:
         """Queue for a new share with nothing in hand, so that no two judges wait for each other."""
@@ -72,13 +99,7 @@ class Lease:
 
     def had_company(self) -> bool:
         """Whether another judge was at work when this reservation began, or at any call of this method since."""
-        for share in () if self._company else (share for share in self._shares if share not in self._held):
-            try:
-                fcntl.flock(share, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                fcntl.flock(share, fcntl.LOCK_UN)
-            except BlockingIOError:
-                self._company = True
-                break
+        self._company = self._company or any(_taken(share) for share in self._shares if share not in self._held)
         return self._company
 
     def _collect(self, wanted: int) -> None:
