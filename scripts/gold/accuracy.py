@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 import torch
 import without_gpu
-from cases import GATES, Case, results
+from cases import DECAYS, GATES, Case, results
 
 from kernel_contract.core.tensors import same_bits
 
@@ -19,9 +19,10 @@ LIMITS = {"bfloat16": 5e-3, "float16": 1e-3, "float32": 1e-4}
 
 def small_cases() -> Iterator[Case]:
     yield from (Case(member, "float32", (1, 70, 2, 16, 24), normalise=True) for member in GATES)
-    for member, gates in GATES.items():
-        # One head's scalar decay has so few independent gradients that they can all be small by chance.
-        yield Case(member, "bfloat16", (1, 150, 4 if gates.get("g") == "" else 1, 128, 64), states=False)
+    yield from (Case(member, "bfloat16", (1, 150, 1, 128, 64), states=False) for member in GATES)
+    yield Case("gated_delta_rule", "bfloat16", (1, 70, 64, 64, 16), "strong")  # Enough slots to work in bf16.
+    yield Case("gdn2", "bfloat16", (1, 512, 2, 64, 64), "none", normalise=True)
+    yield Case("gdn2", "bfloat16", (1, 130, 1, 128, 16), "mixed")
     for decay in ("none", "strong", "steep", "resets"):
         yield Case("gdn2", "bfloat16", (1, 130, 1, 64, 32), decay)
         yield Case("gdn2", "float32", (1, 70, 1, 16, 16), decay)
@@ -33,12 +34,16 @@ def small_cases() -> Iterator[Case]:
 
 
 def large_cases() -> Iterator[Case]:
-    for dtype in ("bfloat16", "float32"):
-        yield from (Case(member, dtype, (1, 4096, 2, 128, 128)) for member in GATES)
     for member in GATES:
+        yield Case(member, "bfloat16", (1, 4096, 2, 128, 128))
+        yield Case(member, "float32", (1, 4096, 2, 128, 128), "mixed")
         yield Case(member, shape=(4, 333, 16, 128, 128), decay="strong", normalise=True)
-        yield Case(member, shape=(1, 700, 3, 64, 128), decay="none", borders=(0, 64, 65, 400, 700))
+        yield Case(member, shape=(1, 700, 16, 64, 128), decay="none", normalise=True, borders=(0, 64, 65, 400, 700))
+        yield Case(member, shape=(4, 200, 8, 100, 40), decay="mixed", states=False)
         yield Case(member, "float16", (8, 200, 16, 64, 64), "steep")
+    for member in ("gdn2", "kda", "gated_delta_rule"):  # As the benchmark runs them.
+        yield from (Case(member, shape=(2, 512, 8, 128, 128), decay=name, states=False) for name in DECAYS)
+    yield from (Case(member, shape=(4, 200, 8, 16, 24), decay="resets") for member in ("gla", "ssd"))
 
 
 def errors(case: Case, device: str) -> tuple[dict[str, float], bool]:

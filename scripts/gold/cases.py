@@ -25,6 +25,8 @@ DECAYS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "weak": lambda x: torch.nn.functional.logsigmoid(x) / 64,
     "strong": torch.nn.functional.logsigmoid,
     "steep": lambda x: -8 - 4 * x.abs(),
+    # From faint to very steep along the last dimension, so that every level of splitting is reached.
+    "mixed": lambda x: -x.abs() * torch.logspace(-3, 1.3, x.shape[-1], device=x.device),
     "resets": lambda x: torch.where(x > 1.8, -torch.inf, torch.where(x < -1.8, -3e4, -1e-3)),
 }
 
@@ -39,10 +41,11 @@ class Case:
     states: bool = True
     borders: tuple[int, ...] | None = None
     scale: float | None = None
+    seed: int = 0
 
     def draw(self, device: str) -> tuple[Tensors, list[torch.Tensor]]:
         """The inputs, and the gradients of the results."""
-        torch.manual_seed(0)
+        torch.manual_seed(self.seed)
         dtype, (*tokens, keys, values) = getattr(torch, self.dtype), self.shape
 
         def normal(last: str) -> torch.Tensor:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernel_contract.gdn_ref.configs import CHANNEL_DECAY, SCALAR_DECAY, WIDE
+from kernel_contract.gdn_ref.configs import CHANNEL_DECAY, SCALAR_DECAY, WIDE, needs_fp32
 from kernel_contract.gdn_ref.edges import edge_kernel
 from kernel_contract.gdn_ref.geometry import STEPS, Geometry
 from kernel_contract.gdn_ref.key_gradients import key_gradient_kernel
@@ -43,9 +43,7 @@ class Launcher:
         self._x, self._geometry, self._normalise = x, geometry, normalise
         self._erases, self._slots = x.b is not None, geometry.slots
         self._g_width, self._b_width, self._w_width = _width(x.g), _width(x.b), _width(x.w)
-        # Work tensors are bf16 or fp32. Decayed values would underflow fp16. Short keys are far from orthogonal, so
-        # T is far from I, and it would magnify bf16's roundings.
-        wide = x.q.dtype != torch.bfloat16 or (self._erases and geometry.key_size < 64)
+        wide = needs_fp32(x.q.dtype, geometry, erases=self._erases, scalar_decay=self._g_width == 1)
         self._dtype = torch.float32 if wide else x.q.dtype
         self._config = WIDE if wide else CHANNEL_DECAY if self._g_width > 1 else SCALAR_DECAY
         self._keys, self._values = geometry.padded_keys, geometry.padded_values
@@ -124,10 +122,12 @@ class Launcher:
         parts, (dq, dk, dg, db) = self._keys // block, map(_like, (x.q, x.k, x.g, x.b))
         flows = self._work(parts, STEPS, dtype=torch.float32) if self._g_width == 1 else None
         erasing = self._work(parts, STEPS, dtype=torch.float32) if tied else None
+        # dk has the least accuracy to spare, so it is not rounded twice.
+        of_unit_keys = torch.empty_like(dk, dtype=torch.float32) if self._normalise else dk
         key_gradient_kernel[(self._slots * parts,)](
             *(*self._key_side, self._keys, block, geometry.value_size, self._values),
             *(dout, u, dr, states, dstates, *dpairs),
-            *(dq, dk, dg if flows is None else flows, erasing if tied else db),
+            *(dq, of_unit_keys, dg if flows is None else flows, erasing if tied else db),
             num_stages=config.key_stages,
             num_warps=config.key_warps,
             maxnreg=config.key_registers,
@@ -135,7 +135,7 @@ class Launcher:
         if self._normalise or tied or flows is not None:
             row_gradient_kernel[(self._slots,)](
                 *(x.q, x.k, *self._where, geometry.key_size, self._keys, parts, self._normalise),
-                *(dq, dk, flows, dg, erasing, dw, db),
+                *(dq, of_unit_keys, dk, flows, dg, erasing, dw, db),
                 num_warps=8 if self._normalise else 2,
             )
         return dq, dk, dv, dg, db, None if tied else dw, dinitial

@@ -21,10 +21,9 @@ from kernel_contract.gdn_ref.tiles import (
 
 
 @triton.jit
-def through_unit_length(X, DX, factors, chunk, KD: tl.constexpr, KP: tl.constexpr):
-    """Turns dy into dx, in place."""
+def through_unit_length(X, DY, DX, factors, chunk, KD: tl.constexpr, KP: tl.constexpr):
     keys = tl.arange(0, KP)
-    y, dy = load_unit(X, factors, chunk, keys, KD, True), load_input(DX, chunk, keys, KD).to(tl.float32)
+    y, dy = load_unit(X, factors, chunk, keys, KD, True), load_input(DY, chunk, keys, KD).to(tl.float32)
     dx = (dy - y * tl.sum(y * dy, 1)[:, None]) * tl.load(factors + tl.arange(0, CHUNK))[:, None]
     store_input(DX, dx, chunk, keys, KD)
 
@@ -47,6 +46,7 @@ def row_gradient_kernel(
     PARTS: tl.constexpr,
     NORMALISE: tl.constexpr,
     DQ,
+    OF_UNIT_KEYS,
     DK,
     FLOWS,
     DG,
@@ -61,5 +61,5 @@ def row_gradient_kernel(
     if OF_ERASING is not None:
         store_steps(DBETA, sum_parts(OF_ERASING, slot, PARTS) + sum_parts(OF_WRITING, slot, 1), chunk)
     if NORMALISE:
-        through_unit_length(Q, DQ, notes + NOTE_Q_FACTOR, chunk, KD, KP)
-        through_unit_length(K, DK, notes + NOTE_K_FACTOR, chunk, KD, KP)
+        through_unit_length(Q, DQ, DQ, notes + NOTE_Q_FACTOR, chunk, KD, KP)
+        through_unit_length(K, OF_UNIT_KEYS, DK, notes + NOTE_K_FACTOR, chunk, KD, KP)
