@@ -24,6 +24,7 @@ class Config(NamedTuple):
     pair_warps: int = 4
     edge_stages: int = 1
     edge_warps: int = 4
+    tma: int = 1
 
 
 CHANNEL_DECAY = Config(32, 32, 1, 3, 64, 1, 32, 3)

@@ -86,10 +86,10 @@ def scalar_totals(G, chunk):
 
 @triton.jit
 def scalar_decay_to_edges(G, chunk):
-    """As decay_to_edges, but [CHUNK, 1], and the decay over the whole chunk."""
+    """As decay_to_edges, but [CHUNK], and the decay over the whole chunk."""
     coarse, fine, all_coarse, all_fine = scalar_totals(G, chunk)
     until_end = tl.exp((all_coarse - coarse) + (all_fine - fine))
-    return tl.exp(coarse + fine)[:, None], until_end[:, None], tl.exp(all_coarse + all_fine)
+    return tl.exp(coarse + fine), until_end, tl.exp(all_coarse + all_fine)
 
 
 @triton.jit

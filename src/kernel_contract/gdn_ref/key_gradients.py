@@ -1,6 +1,6 @@
 """The gradients that belong to a key channel. A program takes BK of one slot's channels.
 
-    dQS = do S^T        dES = -dR S^T        dKS = U dS^T        and dP and dA, through the pairs of steps
+    dQS = do S^T        dES = dR S^T         dKS = U dS^T        and dP and dA, through the pairs of steps
 
 g[j] gets the terms whose span of decay includes j. They flow in where a span ends and out where it starts, and are
 summed from the right. Both ends use the same rounded operands, so they cancel to fp32 precision.
@@ -15,7 +15,6 @@ from kernel_contract.gdn_ref.decay import (
     load_decay,
     load_room,
     pairs_within,
-    scalar_decay_to_edges,
     split_at,
 )
 from kernel_contract.gdn_ref.tiles import (
@@ -24,6 +23,8 @@ from kernel_contract.gdn_ref.tiles import (
     NOTE_FADE,
     NOTE_K_FACTOR,
     NOTE_Q_FACTOR,
+    NOTE_SINCE_START,
+    NOTE_UNTIL_END,
     dot,
     find_chunk,
     load_input,
@@ -107,17 +108,26 @@ def key_gradient_kernel(
     slot, columns = program // (KP // BK), program % (KP // BK) * BK + tl.arange(0, BK)
     chunk, notes = find_chunk(slot, CHUNKS, length, heads), notes_of(NOTES, slot)
     dtype: tl.constexpr = DP.dtype.element_ty
+    # Loads come first, so that they wait for memory together.
+    diagonal, fade = tl.load(notes + NOTE_DIAGONAL + steps)[:, None], tl.load(notes + NOTE_FADE + columns)
+    # Not from the loop's tiles: Triton 3.6 overwrites a prefetched operand too soon if it has another use.
+    dfade = tl.load(work_tile(STATES, slot, tl.arange(0, VP), columns, VP, KP)).to(tl.float32)
+    dfade *= tl.load(work_tile(DSTATES, slot, tl.arange(0, VP), columns, VP, KP)).to(tl.float32)
     if GD > 1:
+        room = load_room(notes, dtype)
         _, parts = load_decay(G, chunk, columns, GD, dtype)
+    else:
+        dp, da = load_pairs(DP, DA, slot, steps[None, :] < steps[:, None])
+        since_start = tl.load(notes + NOTE_SINCE_START + steps)[:, None] if GD else 1.0
+        until_end = tl.load(notes + NOTE_UNTIL_END + steps)[:, None] if GD else 1.0
     q = load_unit(Q, notes + NOTE_Q_FACTOR, chunk, columns, KD, NORMALISE) * scale
     k = load_unit(K, notes + NOTE_K_FACTOR, chunk, columns, KD, NORMALISE)
     b = load_input(B, chunk, columns, BD).to(tl.float32) if BD else 0.0
-    e = k * b
+    e, of_fade = k * b, tl.sum(dfade, 0) * fade
 
     dq = tl.zeros((CHUNK, BK), tl.float32)
     de = tl.zeros((CHUNK, BK), tl.float32)
     dk = tl.zeros((CHUNK, BK), tl.float32)
-    dfade = tl.zeros((BK, BK), tl.float32)
     for start in range(0, VD, BK):
         values = start + tl.arange(0, BK)
         state = tl.load(work_tile(STATES, slot, values, columns, VP, KP))
@@ -126,31 +136,24 @@ def key_gradient_kernel(
         dk = dot(load_input(U, chunk, values, VD).to(dtype), dstate, dk)
         if BD:
             de = dot(load_input(DR, chunk, values, VD), state, de)
-        dfade += state.to(tl.float32) * dstate.to(tl.float32)
     if GD > 1:
         since_start, until_end = decay_to_edges(parts)
-    elif GD:
-        since_start, until_end, _ = scalar_decay_to_edges(G, chunk)
-    else:
-        since_start, until_end = 1.0, 1.0
     dq, de, dk = dq * since_start, -de * since_start, dk * until_end
     last = chunk[2] - 1
     to_end = tl.where(steps[:, None] < last, k * dk, 0.0)  # The last step's span is empty.
-    at_end = tl.sum(dfade, 0) * tl.load(notes + NOTE_FADE + columns) + tl.sum(to_end, 0)
+    at_end = of_fade + tl.sum(to_end, 0) if GD > 1 else tl.sum(of_fade, 0) + tl.sum(tl.sum(to_end, 1), 0)
     flow = q * dq - to_end
     if BD:
         flow += e * de
 
-    diagonal = tl.load(notes + NOTE_DIAGONAL + steps)[:, None]
     totals = dq + diagonal * k, dk + diagonal * q, de, flow
     if GD > 1:
-        room, level = load_room(notes, dtype), tl.full((), TOP_LEVEL, tl.int32)
+        level = tl.full((), TOP_LEVEL, tl.int32)
         while level >= 0:
             dp, da = load_pairs(DP, DA, slot, pairs_within(level))
             later, earlier, level = split_at(level, parts, room)
             totals = through_pairs(totals, q, k, e, dp, da, later, earlier, BD > 0)
     else:
-        dp, da = load_pairs(DP, DA, slot, steps[None, :] < steps[:, None])
         totals = through_pairs(totals, q, k, e, dp, da, 1.0, 1.0, BD > 0)
     dq, dk, de, flow = totals
 
@@ -166,4 +169,4 @@ def key_gradient_kernel(
     if GD > 1:
         store_input(DG, sum_from_right(flow, dtype) + at_end[None, :], chunk, columns, KD)
     elif GD:
-        tl.store(DG + partial, tl.sum(flow, 1) + tl.where(steps == last, tl.sum(at_end, 0), 0.0))
+        tl.store(DG + partial, tl.sum(flow, 1) + tl.where(steps == last, at_end, 0.0))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernel_contract.gdn_ref.configs import CHANNEL_DECAY, SCALAR_DECAY, WIDE, needs_fp32
 from kernel_contract.gdn_ref.edges import edge_kernel
@@ -53,7 +54,7 @@ class Launcher:
         self._key_side = x.q, x.k, x.g, x.b, *self._where, scale, *widths, normalise
 
     def _work(self, *tile: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._x.q.new_empty((self._slots, *tile), dtype=dtype or self._dtype)
+        return self._x.q.new_empty((self._slots or 1, *tile), dtype=dtype or self._dtype)
 
     def _pairs(self) -> Pairs:
         return self._work(STEPS, STEPS), self._work(STEPS, STEPS) if self._erases else None
@@ -75,9 +76,11 @@ class Launcher:
         x, geometry = self._x, self._geometry
         states = self._work(self._values, self._keys)
         u = torch.empty_like(x.v, dtype=self._dtype) if self._erases else x.v
+        if self._config.tma:
+            tiles = tuple(None if t is None else TensorDescriptor(t, [len(t) * STEPS, t.shape[2]], [t.shape[2], 1], [STEPS, t.shape[2]]) for t in tiles)
         scan_kernel[geometry.sequences * geometry.heads, self._values // STRIP.value, 2 if reverse else 1](
             *(x.v, x.w, *tiles, self._notes, geometry.sequence_table, geometry.length, geometry.heads),
-            *(geometry.key_size, geometry.value_size, self._w_width, self._keys, self._values),
+            *(geometry.key_size, geometry.value_size, self._w_width, self._keys, self._values, self._config.scan_stages, self._config.tma),
             *(x.initial_state, final, states, u, *(reverse or [None] * 5)),
             num_stages=self._config.scan_stages,
         )

@@ -1,9 +1,9 @@
 """The two scans over chunks, which run side by side in the backward, and the output.
 
-    forward:  U = T (w v - ES S)               S <- FADE S + KS^T U               o = QS S + P U
-    reverse:  dR = T^T (P^T do + KS dS)        dS <- FADE dS + QS^T do - ES^T dR
+    forward:  U = T (w v + ES S)               S <- FADE S + KS^T U               o = QS S + P U
+    reverse:  dR = T^T (P^T do + KS dS)        dS <- FADE dS + QS^T do + ES^T dR
 
-R is w v - ES S, so dR is also the gradient of w v. Without an erase gate, T = I, ES = 0, U is v and dR is dv.
+R is w v + ES S, so dR is also the gradient of w v. Without an erase gate, T = I, ES = 0, U is v and dR is dv.
 
 A program carries a strip of one head's state in fp32 through one sequence. It holds the transpose, [STRIP, KP], so that
 each result is the left operand of the next product and never leaves the registers. States are stored so too.
@@ -14,13 +14,13 @@ import triton.language as tl
 
 from kernel_contract.gdn_ref.tiles import (
     CHUNK,
+    NOTE_BETA,
     NOTE_FADE,
     NOTE_KS_UNIT,
     dot,
     find_chunk,
     fit_to_half,
     load_input,
-    load_steps,
     notes_of,
     pair_tile,
     store_input,
@@ -52,10 +52,17 @@ def transposed(x, identity):
 
 
 @triton.jit
-def load_notes(NOTES, slot, exists, KP: tl.constexpr):
-    """A scan reads these a step ahead. The compiler prefetches only tiles."""
-    notes = notes_of(NOTES, slot)
-    return tl.load(notes + NOTE_FADE + tl.arange(0, KP), mask=exists), tl.load(notes + NOTE_KS_UNIT, mask=exists)
+def load_note(NOTES, slot, FIELD: tl.constexpr, SIZE: tl.constexpr):
+    return tl.load(notes_of(NOTES, slot) + FIELD + tl.arange(0, SIZE))
+
+
+@triton.jit
+def get(X, slot, W: tl.constexpr, TMA: tl.constexpr):
+    if TMA:
+        x = X.load([slot * CHUNK, 0])
+    else:
+        x = tl.load(work_tile(X, slot, tl.arange(0, CHUNK), tl.arange(0, W), CHUNK, W))
+    return x
 
 
 @triton.jit
@@ -111,6 +118,8 @@ def scan_kernel(
     WD: tl.constexpr,
     KP: tl.constexpr,
     VP: tl.constexpr,
+    STAGES: tl.constexpr,
+    TMA: tl.constexpr,
     INITIAL,
     FINAL,
     STATES,
@@ -125,46 +134,43 @@ def scan_kernel(
     steps, keys, columns = tl.arange(0, CHUNK), tl.arange(0, KP), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
     origin, count, first_slot = find_sequence(SEQUENCES, length, heads)
     chunks = tl.cdiv(count, CHUNK)
-    dtype: tl.constexpr = P.dtype.element_ty
+    dtype: tl.constexpr = STATES.dtype.element_ty
     if tl.program_id(2) == 0:
         state, identity = load_state(INITIAL, KD, VD, KP), (steps[:, None] == steps[None, :]).to(dtype)
-        coming = load_notes(NOTES, first_slot, chunks > 0, KP)
-        for n in range(chunks):
+        for n in tl.range(chunks, num_stages=STAGES):
             slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
-            fade, unit = coming
-            coming = load_notes(NOTES, slot + heads, n + 1 < chunks, KP)
+            fade, unit = load_note(NOTES, slot, NOTE_FADE, KP), load_note(NOTES, slot, NOTE_KS_UNIT, STRIP)
             before, v = state.to(dtype), load_input(V, chunk, columns, VD)
             tl.store(work_tile(STATES, slot, columns, keys, VP, KP), before)
+            state *= fade[None, :]
             update = tl.trans(v)
             if WD:
                 if WD == 1:
-                    written = transposed(v, identity) * load_steps(W, chunk)[None, :]
+                    written = transposed(v, identity) * load_note(NOTES, slot, NOTE_BETA, CHUNK)[None, :]
                 else:
                     written = transposed(v, identity) * transposed(load_input(W, chunk, columns, WD), identity)
-                residual = written - dot(before, tl.trans(tl.load(work_tile(ES, slot, steps, keys, CHUNK, KP))))
-                update = dot(residual.to(dtype), tl.trans(tl.load(pair_tile(T, slot))), residual)
-            change = dot_keys(update, tl.load(work_tile(KS, slot, steps, keys, CHUNK, KP)), unit)
+                residual = dot(before, tl.trans(get(ES, slot, KP, TMA)), written)
+                update = dot(residual.to(dtype), tl.trans(get(T, slot, CHUNK, TMA)), residual)
+            change = dot_keys(update, get(KS, slot, KP, TMA), unit)
             if WD:
                 store_input(U, tl.trans(update.to(dtype)), chunk, columns, VD)
-            state = state * fade[None, :] + change
+            state += change
         store_state(FINAL, state, KD, VD, KP)
     elif DOUT is not None:
         dstate = load_state(DFINAL, KD, VD, KP)
-        coming = load_notes(NOTES, first_slot + (chunks - 1) * heads, chunks > 0, KP)
-        for done in range(chunks):
+        for done in tl.range(chunks, num_stages=STAGES):
             n = chunks - 1 - done
             slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
-            fade, unit = coming
-            coming = load_notes(NOTES, slot - heads, n > 0, KP)
+            fade, unit = load_note(NOTES, slot, NOTE_FADE, KP), load_note(NOTES, slot, NOTE_KS_UNIT, STRIP)
             dout = tl.trans(load_input(DOUT, chunk, columns, VD).to(dtype))
-            dr = dot_keys(dstate, tl.trans(tl.load(work_tile(KS, slot, steps, keys, CHUNK, KP))), unit)
-            dr = dot(dout, tl.load(pair_tile(P, slot)), dr)
+            dr = dot_keys(dstate, tl.trans(get(KS, slot, KP, TMA)), unit)
+            dr = dot(dout, get(P, slot, CHUNK, TMA), dr)
             tl.store(work_tile(DSTATES, slot, columns, keys, VP, KP), dstate.to(dtype))
             dstate = dstate * fade[None, :]
-            dstate = dot(dout, tl.load(work_tile(QS, slot, steps, keys, CHUNK, KP)), dstate)
+            dstate = dot(dout, get(QS, slot, KP, TMA), dstate)
             if WD:
-                dr = dot(dr.to(dtype), tl.load(pair_tile(T, slot)), dr)
-                dstate = dot((-dr).to(dtype), tl.load(work_tile(ES, slot, steps, keys, CHUNK, KP)), dstate)
+                dr = dot(dr.to(dtype), get(T, slot, CHUNK, TMA), dr)
+                dstate = dot(dr.to(dtype), get(ES, slot, KP, TMA), dstate)
             store_input(DR, tl.trans(dr.to(DR.dtype.element_ty)), chunk, columns, VD)
         store_state(DINITIAL, dstate, KD, VD, KP)
 

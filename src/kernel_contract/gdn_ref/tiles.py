@@ -13,9 +13,12 @@ NOTE_FADE = tl.constexpr(0)  # Each key's decay over the whole chunk.
 NOTE_Q_FACTOR = tl.constexpr(128)  # Each step's inverse norm.
 NOTE_K_FACTOR = tl.constexpr(192)
 NOTE_DIAGONAL = tl.constexpr(256)  # Of dP.
-NOTE_KS_UNIT = tl.constexpr(320)  # The power of two that an fp16 KS is counted in.
-NOTE_ROOM = tl.constexpr(321)  # The log of the largest factor that the slot's values can take without overflow.
-NOTE_SIZE = tl.constexpr(336)
+NOTE_BETA = tl.constexpr(320)  # A scalar write gate.
+NOTE_KS_UNIT = tl.constexpr(384)  # The power of two that an fp16 KS is counted in, 64 times over.
+NOTE_SINCE_START = tl.constexpr(448)  # A scalar decay's factors.
+NOTE_UNTIL_END = tl.constexpr(512)
+NOTE_ROOM = tl.constexpr(576)  # The log of the largest factor that the slot's values can take without overflow.
+NOTE_SIZE = tl.constexpr(608)
 
 
 @triton.jit

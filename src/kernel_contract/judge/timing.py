@@ -30,11 +30,11 @@ from kernel_contract.sandbox.arena import Layout
 from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _SLOW_SECONDS, _AGREEMENT = 3, 9, 0.1, 0.01
+_LEAST_ROUNDS, _MOST_ROUNDS, _SLOW_SECONDS, _AGREEMENT = 3, 25, 0.1, 0.01
 _MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES, _SECONDS_AROUND_A_CALL = 10, 0.02, 2 << 30, 5e-4
 _CHECKED_CALLS = 3
 _FIRST_TRIAL = 100
-_SHIFT = (2 << 20) + 4096
+_SHIFT, _SHIFTS = (2 << 20) + 4096, 12
 _MIN_NOISE, _MIN_NOISE_SECONDS = 0.02, 5e-7
 _SCRUB_SECONDS = 0.05  # Freed memory is wiped in the background, which takes bandwidth.
 # What the judge's clock forgives in a round: scheduling, and a share of the overhead that it cannot see into.
@@ -62,7 +62,7 @@ class Round:
 
 
 def settled(ours: list[Round], theirs: list[Round]) -> bool:
-    """Whether there are rounds enough: on each side, three agree with the median."""
+    """Whether there are rounds enough: on each side, most agree with the median, and at least three."""
     if len(ours) < _LEAST_ROUNDS:
         return False
 
@@ -72,7 +72,8 @@ def settled(ours: list[Round], theirs: list[Round]) -> bool:
         return sum(abs(value - middle) <= max(_AGREEMENT * middle, _MIN_NOISE_SECONDS) for value in medians)
 
     slow = any(min(each.wall for each in side) > _SLOW_SECONDS for side in (ours, theirs))
-    return slow or len(ours) >= _MOST_ROUNDS or min(agreeing(ours), agreeing(theirs)) >= _LEAST_ROUNDS
+    wanted = max(_LEAST_ROUNDS, len(ours) // 2 + 1)
+    return slow or len(ours) >= _MOST_ROUNDS or min(agreeing(ours), agreeing(theirs)) >= wanted
 
 
 def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, floor: float) -> Timing:
@@ -131,7 +132,7 @@ class Race:
             calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
             while not settled(ours, theirs):
                 del cases, placed
-                cases, placed, _ = self._prepare(calls, (len(ours) + 1) * _SHIFT)
+                cases, placed, _ = self._prepare(calls, (len(ours) % _SHIFTS + 1) * _SHIFT)
                 theirs.append(self._candidate_round(cases, placed, check=True))
                 ours.append(self._baseline_round(placed))
             # Work that a frozen candidate left on the GPU would slow the baseline. It ends with the process.
