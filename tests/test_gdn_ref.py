@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accuracy import LIMITS, errors
 from cases import Case
 
 from kernel_contract import gdn_ref
@@ -29,8 +30,15 @@ def test_every_member_matches_fp64_at_small_shapes():
 @pytest.mark.cpu
 def test_the_kernels_compile_for_blackwell_tensor_cores():
     lines = script("resources.py", "100", "--members", "gdn2", "--dtypes", "bfloat16").splitlines()
-    scans = [line for line in lines if "reverse_scan_kernel" in line]
-    assert len(scans) == 2 and not any(": 0 tcgen05" in line or " 0 tensor columns" in line for line in scans)
+    scans = [line for line in lines if "scan_kernel" in line]  # One way and both ways, each with descriptors too.
+    assert len(scans) == 4 and not any(": 0 tcgen05" in line or " 0 tensor columns" in line for line in scans)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("member", ["gdn2", "gated_delta_rule"])
+def test_the_compiled_kernels_match_fp64_and_repeat(member):
+    found, repeats = errors(Case(member, shape=(16, 200, 16, 128, 128), decay="mixed", normalise=True), "cuda")
+    assert repeats and max(found.values()) < LIMITS["bfloat16"], found
 
 
 def test_the_oracle_agrees_with_fla():

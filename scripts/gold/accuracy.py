@@ -41,8 +41,11 @@ def large_cases() -> Iterator[Case]:
         yield Case(member, shape=(1, 700, 16, 64, 128), decay="none", normalise=True, borders=(0, 64, 65, 400, 700))
         yield Case(member, shape=(4, 200, 8, 100, 40), decay="mixed", states=False)
         yield Case(member, "float16", (8, 200, 16, 64, 64), "steep")
+        yield Case(member, shape=(16, 200, 16, 128, 128), normalise=True)  # Enough slots for tensor descriptors.
     for member in ("gdn2", "kda", "gated_delta_rule"):  # As the benchmark runs them.
         yield from (Case(member, shape=(2, 512, 8, 128, 128), decay=name, states=False) for name in DECAYS)
+        yield Case(member, shape=(16, 200, 16, 128, 128), decay="strong", states=False)
+        yield from (Case(member, shape=(2, 512, 8, 128, 128), gate_dtype=name) for name in ("float32", "bfloat16"))
     yield from (Case(member, shape=(4, 200, 8, 16, 24), decay="resets") for member in ("gla", "ssd"))
 
 

@@ -12,15 +12,14 @@ from kernel_contract import Verifier, gdn_ref
 from kernel_contract.pool.parallel import in_order
 
 CLASSES = {"gdn2_backward": "Gdn2", "gated_delta_rule_backward": "GatedDeltaRule"}
-FORWARD_STEP = "state = state * fade[:, None] + change"
 FAULTS = {
-    "history_cut_off": (FORWARD_STEP, "state = state * fade[:, None] * (n % 16 != 15) + change"),
-    "gradient_history_cut_off": ("dstate = dstate * fade[:, None]", "dstate = dstate * fade[:, None] * (n % 16 != 15)"),
-    "narrow_state": (FORWARD_STEP, "state = (state * fade[:, None] + change).to(tl.bfloat16).to(tl.float32)"),
-    "missing_dg_term": ("dfade * tl.exp(tl.sum(g, 0)) + tl.sum(to_end, 0)", "tl.sum(to_end, 0)"),
-    "last_chunk_skipped": ("range(tl.cdiv(count, CHUNK))", "range(tl.maximum(count // CHUNK, 1))"),
-    "inverse_not_differentiated": ("da -= dot(dr, u)", "da -= 0 * dot(dr, u)"),
-    "inverse_cut_short": ("range(1, LEVELS)", "range(1, LEVELS - 1)"),
+    "history_cut_off": ("state *= fade[None, :]", "state *= fade[None, :] * (n % 16 != 15)"),
+    "gradient_history_cut_off": ("dstate = dstate * fade[None, :]", "dstate = dstate * fade[None, :] * (n % 16 != 15)"),
+    "narrow_state": ("state += change", "state = (state + change).to(tl.bfloat16).to(tl.float32)"),
+    "missing_dg_term": ("of_fade + tl.sum(to_end, 0)", "tl.sum(to_end, 0)"),
+    "last_chunk_skipped": ("chunks = tl.cdiv(count, CHUNK)", "chunks = tl.maximum(count // CHUNK, 1)"),
+    "inverse_not_differentiated": ("tl.where(s < t, -da, 0.0)", "tl.where(s < t, 0 * da, 0.0)"),
+    "inverse_cut_short": ("range(1, TOP_LEVEL + 1)", "range(1, TOP_LEVEL)"),
     "final_state_gradient_ignored": ("None if dfinal is None else dfinal.contiguous()", "None"),
     "normalisation_not_differentiated": ("dy - y * tl.sum(y * dy, 1)[:, None]", "dy"),
     "decay_clamped": ("tl.where(g < -104, -104.0, g)", "tl.where(g < -5, -5.0, g)"),

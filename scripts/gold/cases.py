@@ -41,11 +41,11 @@ class Case:
     states: bool = True
     borders: tuple[int, ...] | None = None
     scale: float | None = None
-    seed: int = 0
+    gate_dtype: str | None = None  # Otherwise the decay is fp32, and the others are as the inputs.
 
     def draw(self, device: str) -> tuple[Tensors, list[torch.Tensor]]:
         """The inputs, and the gradients of the results."""
-        torch.manual_seed(self.seed)
+        torch.manual_seed(0)
         dtype, (*tokens, keys, values) = getattr(torch, self.dtype), self.shape
 
         def normal(last: str) -> torch.Tensor:
@@ -57,6 +57,8 @@ class Case:
         inputs = {name: x.to(dtype) for name, x in inputs.items()}
         for name, last in GATES[self.member].items():
             inputs[name] = DECAYS[self.decay](normal(last)) if name == "g" else normal(last).sigmoid().to(dtype)
+            if self.gate_dtype:
+                inputs[name] = inputs[name].to(getattr(torch, self.gate_dtype))
         cotangents = [normal("V").to(dtype)]
         if self.states:
             shape = len(self.borders) - 1 if self.borders else tokens[0], tokens[2], keys, values

@@ -1,9 +1,12 @@
 """Compile gdn_ref for Hopper or Blackwell, with no GPU, and check the matrix instructions and on-chip memory."""
 
 import argparse
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import without_gpu
+from accuracy import large_cases, small_cases
 from cases import GATES, Case, results
 
 from kernel_contract.runner.cpu import compiler
@@ -12,34 +15,49 @@ INSTRUCTIONS = {90: "wgmma.mma_async", 100: "tcgen05.mma"}
 TENSOR_COLUMNS = 512
 
 
+def faults(kernel: Any, capability: int) -> Iterator[str]:
+    if kernel.metadata.shared > compiler.SHARED_LIMIT:
+        yield "too much shared memory"
+    if (getattr(kernel.metadata, "tmem_size", 0) or 0) > TENSOR_COLUMNS:
+        yield "too much tensor memory"
+    if " tt.dot " in kernel.asm["ttir"] and INSTRUCTIONS[capability] not in kernel.asm["ptx"]:
+        yield "its products use older instructions"
+    if capability == 90 and len(set(re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"]))) > 1:
+        yield "operands of two swizzles, which ptxas 12.8 miscompiles"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=INSTRUCTIONS)
     parser.add_argument("--members", nargs="+", choices=GATES, default=list(GATES))
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--all-shapes", action="store_true", help="also every case of accuracy.py")
     options = parser.parse_args()
     kernels: dict[str, Any] = {}
     without_gpu.compile_only(options.capability, lambda kernel: kernels.setdefault(kernel.hash, kernel))
+    cases = [  # Without tensor descriptors, and with them.
+        Case(member, dtype, (1, 1, heads, 128, 128), normalise=True)
+        for member in options.members
+        for dtype in options.dtypes
+        for heads in (128, 1024)
+    ]
+    more = (*large_cases(), *small_cases()) if options.all_shapes else ()
     wanted, failures = INSTRUCTIONS[options.capability], 0
-    for member in options.members:
-        for dtype in options.dtypes:
-            known = len(kernels)
-            for heads in (1, 64):  # Narrow and wide strips of the state.
-                case = Case(member, dtype, (1, 64, heads, 128, 128), normalise=True)
-                with without_gpu.as_if_on_gpu():
-                    results(case.ours, *case.draw("cpu"))
-            for kernel in list(kernels.values())[known:]:
-                usage, columns = compiler.usage(kernel), getattr(kernel.metadata, "tmem_size", 0) or 0
-                products = kernel.asm["ptx"].count(wanted)
-                good = usage.shared_bytes <= compiler.SHARED_LIMIT and columns <= TENSOR_COLUMNS
-                good &= bool(products) or " tt.dot " not in kernel.asm["ttir"]
-                failures += not good
-                print(
-                    f"{'ok  ' if good else 'FAIL'} {member} {dtype} {kernel.name}: {products} {wanted},",
-                    f"{usage.shared_bytes} B shared, {columns} tensor columns,",
-                    f"{usage.registers} registers, {usage.spill_bytes} B spilled",
-                    flush=True,
-                )
+    for case in (*cases, *(case for case in more if case.member in options.members and case.dtype in options.dtypes)):
+        known = len(kernels)
+        with without_gpu.as_if_on_gpu():
+            results(case.ours, *case.draw("cpu"))
+        for kernel in list(kernels.values())[known:]:
+            usage, found = compiler.usage(kernel), list(faults(kernel, options.capability))
+            failures += bool(found)
+            print(
+                f"{'FAIL' if found else 'ok  '} {case.member} {case.dtype} {kernel.name}:",
+                f"{kernel.asm['ptx'].count(wanted)} {wanted}, {usage.shared_bytes} B shared,",
+                f"{getattr(kernel.metadata, 'tmem_size', 0) or 0} tensor columns,",
+                f"{usage.registers} registers, {usage.spill_bytes} B spilled",
+                *(f"({fault})" for fault in found),
+                flush=True,
+            )
     raise SystemExit(f"{failures} kernels fail" if failures else 0)
 
 

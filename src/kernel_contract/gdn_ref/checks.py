@@ -31,8 +31,8 @@ def check_tensors(tensors: dict[str, torch.Tensor], layouts: dict[str, str], seq
             raise ValueError(f"{name} is on {x.device}, and q is on {q.device}")
     if sizes["K"] not in _SIZES or sizes["V"] not in _SIZES:
         raise ValueError(f"head sizes must be from 16 to 128, and are K = {sizes['K']} and V = {sizes['V']}")
-    if sizes["B"] * sizes["T"] >= 2**31 - 64:
-        raise ValueError("there must be fewer than 2^31 tokens")
+    if sizes["B"] * (sizes["T"] + 64 * (sequences or 1)) * sizes["H"] >= 2**31 or sizes["H"] >= 2**18:
+        raise ValueError("tokens times heads must be below 2^31, and heads below 2^18")
     # Triton's own interpreter computes on the raw bits of bfloat16.
     interpreted = os.environ.get("TRITON_INTERPRET") == "1" and all(x.dtype != _DTYPES[0] for x in tensors.values())
     if not q.is_cuda and not interpreted:

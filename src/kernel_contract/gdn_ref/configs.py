@@ -1,43 +1,58 @@
-"""Tile sizes and launch options, chosen on Hopper. They follow from the sizes and dtype, so nothing autotunes."""
+"""Tile sizes and launch options, chosen on Hopper. They follow from the sizes and dtype, so nothing autotunes.
 
-from typing import NamedTuple
+In one kernel, all operands that tensor cores read from shared memory must have rows of 128 bytes or more, or all of
+64. The ptxas in Triton 3.6 miscompiles a mixture. scripts/gold/resources.py checks that.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
 from kernel_contract.gdn_ref.geometry import Geometry
 
 _SLOTS_TO_FILL_A_GPU = 128
+# The copy engine saves a scan up to a fifth of its time. In a smaller call, its descriptors cost the host more.
+_SLOTS_FOR_DESCRIPTORS = 1024
+_HOPPER_SHARED_BYTES = 227 << 10
 
 
 class Config(NamedTuple):
-    edge_keys: int
+    edge_keys: int  # Channels at a time, in the kernel of that name.
     pair_keys: int
-    pair_stages: int
-    scan_stages: int
-    value_values: int
-    value_stages: int
-    key_keys: int
-    key_stages: int
-    key_warps: int = 4
-    key_registers: int | None = None
-    value_warps: int = 4
-    pair_warps: int = 4
-    edge_stages: int = 1
-    edge_warps: int = 4
-    tma: int = 1
+    gradient_values: int
+    gradient_keys: int
+    stages: int  # Of prefetching, in the scans and the key gradients.
+    fused: bool = False  # Whether scalar_gradient_kernel does the work of the value and key kernels.
+    descriptors: bool = False
 
 
-CHANNEL_DECAY = Config(32, 32, 1, 3, 64, 1, 32, 3)
-SCALAR_DECAY = Config(128, 128, 1, 3, 64, 1, 32, 3)
-WIDE = Config(32, 32, 1, 1, 32, 1, 32, 1)
+_CHANNEL_DECAY = Config(32, 64, 64, 32, stages=3)
+_SCALAR_DECAY = Config(128, 128, 128, 64, stages=3, fused=True)
+_LEAN = Config(32, 32, 32, 32, stages=1)
 
 
-def needs_fp32(dtype: torch.dtype, geometry: Geometry, *, erases: bool, scalar_decay: bool) -> bool:
-    """Whether the work tensors must be fp32. Otherwise they have 16 bits."""
-    return (
+def work_dtype(dtype: torch.dtype, geometry: Geometry, *, erases: bool, decay_width: int) -> torch.dtype:
+    needs_fp32 = (
         dtype != torch.bfloat16  # Decayed values would underflow fp16.
         # Short keys are far from orthogonal, so T is far from I, and it would magnify bf16's roundings.
         or (erases and geometry.key_size < 64)
         # A scalar decay's gradient varies slowly. In a small call all of it can be near 0, while its error is not.
-        or (scalar_decay and geometry.slots < _SLOTS_TO_FILL_A_GPU)
+        or (decay_width == 1 and geometry.slots < _SLOTS_TO_FILL_A_GPU)
     )
+    return torch.float32 if needs_fp32 else dtype
+
+
+@cache
+def _has_room(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    properties: Any = torch.cuda.get_device_properties(device)
+    return bool(properties.shared_memory_per_block_optin >= _HOPPER_SHARED_BYTES)
+
+
+def choose(dtype: torch.dtype, device: torch.device, geometry: Geometry, decay_width: int) -> Config:
+    if dtype == torch.float32 or not _has_room(device):
+        return _LEAN
+    config = _CHANNEL_DECAY if decay_width > 1 else _SCALAR_DECAY
+    return config._replace(descriptors=True) if geometry.slots >= _SLOTS_FOR_DESCRIPTORS else config

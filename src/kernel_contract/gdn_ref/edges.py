@@ -2,7 +2,7 @@
 
     QS = scale q exp(G)        ES = -e exp(G)       KS = k exp(G[-1] - G)        all [CHUNK, KP]
 
-A state that erases carries every rounding of KS along, so there KS is fp16, in units that suit the tile.
+A state that erases carries every rounding of KS along, so there KS is fp16, in units of its largest key.
 """
 
 import triton

@@ -49,9 +49,9 @@ def row_gradient_kernel(
     OF_UNIT_KEYS,
     DK,
     FLOWS,
-    DG,
     OF_ERASING,
     OF_WRITING,
+    DG,
     DBETA,
 ):
     slot = tl.program_id(0)

@@ -57,11 +57,12 @@ def load_note(NOTES, slot, FIELD: tl.constexpr, SIZE: tl.constexpr):
 
 
 @triton.jit
-def get(X, slot, W: tl.constexpr, TMA: tl.constexpr):
-    if TMA:
+def load_tile(X, slot, WIDTH: tl.constexpr, DESCRIBED: tl.constexpr):
+    """X is a tensor descriptor if DESCRIBED, and otherwise a pointer."""
+    if DESCRIBED:
         x = X.load([slot * CHUNK, 0])
     else:
-        x = tl.load(work_tile(X, slot, tl.arange(0, CHUNK), tl.arange(0, W), CHUNK, W))
+        x = tl.load(work_tile(X, slot, tl.arange(0, CHUNK), tl.arange(0, WIDTH), CHUNK, WIDTH))
     return x
 
 
@@ -119,7 +120,7 @@ def scan_kernel(
     KP: tl.constexpr,
     VP: tl.constexpr,
     STAGES: tl.constexpr,
-    TMA: tl.constexpr,
+    DESCRIBED: tl.constexpr,
     INITIAL,
     FINAL,
     STATES,
@@ -137,7 +138,7 @@ def scan_kernel(
     dtype: tl.constexpr = STATES.dtype.element_ty
     if tl.program_id(2) == 0:
         state, identity = load_state(INITIAL, KD, VD, KP), (steps[:, None] == steps[None, :]).to(dtype)
-        for n in tl.range(chunks, num_stages=STAGES):
+        for n in tl.range(chunks, num_stages=STAGES):  # Said here, it prefetches the notes too.
             slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
             fade, unit = load_note(NOTES, slot, NOTE_FADE, KP), load_note(NOTES, slot, NOTE_KS_UNIT, STRIP)
             before, v = state.to(dtype), load_input(V, chunk, columns, VD)
@@ -149,9 +150,9 @@ def scan_kernel(
                     written = transposed(v, identity) * load_note(NOTES, slot, NOTE_BETA, CHUNK)[None, :]
                 else:
                     written = transposed(v, identity) * transposed(load_input(W, chunk, columns, WD), identity)
-                residual = dot(before, tl.trans(get(ES, slot, KP, TMA)), written)
-                update = dot(residual.to(dtype), tl.trans(get(T, slot, CHUNK, TMA)), residual)
-            change = dot_keys(update, get(KS, slot, KP, TMA), unit)
+                residual = dot(before, tl.trans(load_tile(ES, slot, KP, DESCRIBED)), written)
+                update = dot(residual.to(dtype), tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), residual)
+            change = dot_keys(update, load_tile(KS, slot, KP, DESCRIBED), unit)
             if WD:
                 store_input(U, tl.trans(update.to(dtype)), chunk, columns, VD)
             state += change
@@ -163,14 +164,14 @@ def scan_kernel(
             slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
             fade, unit = load_note(NOTES, slot, NOTE_FADE, KP), load_note(NOTES, slot, NOTE_KS_UNIT, STRIP)
             dout = tl.trans(load_input(DOUT, chunk, columns, VD).to(dtype))
-            dr = dot_keys(dstate, tl.trans(get(KS, slot, KP, TMA)), unit)
-            dr = dot(dout, get(P, slot, CHUNK, TMA), dr)
+            dr = dot_keys(dstate, tl.trans(load_tile(KS, slot, KP, DESCRIBED)), unit)
+            dr = dot(dout, load_tile(P, slot, CHUNK, DESCRIBED), dr)
             tl.store(work_tile(DSTATES, slot, columns, keys, VP, KP), dstate.to(dtype))
             dstate = dstate * fade[None, :]
-            dstate = dot(dout, get(QS, slot, KP, TMA), dstate)
+            dstate = dot(dout, load_tile(QS, slot, KP, DESCRIBED), dstate)
             if WD:
-                dr = dot(dr.to(dtype), get(T, slot, CHUNK, TMA), dr)
-                dstate = dot(dr.to(dtype), get(ES, slot, KP, TMA), dstate)
+                dr = dot(dr.to(dtype), load_tile(T, slot, CHUNK, DESCRIBED), dr)
+                dstate = dot(dr.to(dtype), load_tile(ES, slot, KP, DESCRIBED), dstate)
             store_input(DR, tl.trans(dr.to(DR.dtype.element_ty)), chunk, columns, VD)
         store_state(DINITIAL, dstate, KD, VD, KP)
 
