@@ -72,6 +72,7 @@ def main() -> None:
     failures = 0
     for case in [*(large_cases() if device == "cuda" else ()), *small_cases()][shard::shards]:
         found, repeats = errors(case, device)
+        torch.cuda.empty_cache()  # Shards may share the GPU.
         good = repeats and all(error <= LIMITS[case.dtype] for error in found.values())
         failures += not good
         figures = " ".join(f"{name} {error:.1e}" for name, error in found.items())
