@@ -45,8 +45,9 @@ def large_cases() -> Iterator[Case]:
     for member in ("gdn2", "kda", "gated_delta_rule"):  # As the benchmark runs them.
         yield from (Case(member, shape=(2, 512, 8, 128, 128), decay=name, states=False) for name in DECAYS)
         yield Case(member, shape=(16, 200, 16, 128, 128), decay="strong", states=False)
+        yield from (Case(member, shape=(16, 200, 16, *sizes)) for sizes in ((104, 40), (64, 100)))
         yield from (Case(member, shape=(2, 512, 8, 128, 128), gate_dtype=name) for name in ("float32", "bfloat16"))
-    yield from (Case(member, shape=(4, 200, 8, 16, 24), decay="resets") for member in ("gla", "ssd"))
+    yield from (Case(member, shape=(16, 200, 16, 16, 24), decay="resets") for member in ("gla", "ssd"))
 
 
 def errors(case: Case, device: str) -> tuple[dict[str, float], bool]:

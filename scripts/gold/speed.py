@@ -1,22 +1,25 @@
 """Time gdn_ref on a GPU, beside fla-core if it can be imported. bf16 with fp32 decay, and K = V = 128."""
 
 import argparse
+import gc
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 from cases import DECAYS, Case
+from triton.runtime.autotuner import Autotuner
 
 from kernel_contract import gdn_ref
 
@@ -44,7 +47,7 @@ class Cost:
         return self.by_kernel.total() / 1e3
 
     def __str__(self) -> str:
-        return f"{self.kernel_ms:.2f} | {self.wall_ms:.2f} | {self.peak_mb:.0f}"
+        return f"{self.kernel_ms:.3f} | {self.wall_ms:.2f} | {self.peak_mb:.0f}"
 
 
 def measure(call: Callable[[], object]) -> Cost:
@@ -79,27 +82,31 @@ def bytes_a_millisecond() -> float:
 def libraries(member: str) -> dict[str, Any]:
     if not find_spec("fla"):
         return {"gdn_ref": getattr(gdn_ref, member)}
-    os.environ["FLA_DISABLE_BACKEND_DISPATCH"] = "1"
+    os.environ.update(FLA_DISABLE_BACKEND_DISPATCH="1", FLA_CACHE_RESULTS="0")
     # Before Triton 3.7.1, fla refuses its scalar-decay backward on Hopper as miscompiled. Only its time is used here.
     vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
     return {"gdn_ref": getattr(gdn_ref, member), "fla": getattr(import_module(f"fla.ops.{member}"), f"chunk_{member}")}
 
 
-def compare(member: str, decay: str, bandwidth: float, *, by_kernel: bool) -> list[list[float]]:
-    """Print a row for each shape and library. Gives fla's kernel time over ours, by shape and pass."""
-    ratios = []
-    for shape in SHAPES:
-        inputs, (dout,) = Case(member, "bfloat16", (*shape, 128, 128), decay, states=False).draw("cuda")
-        leaves = [x.requires_grad_() for x in inputs.values()]
-        floor = (2 * sum(x.nbytes for x in leaves) + dout.nbytes) / bandwidth
-        found = {label: costs(function, leaves, dout) for label, function in libraries(member).items()}
-        for label, (backward, both) in found.items():
-            print(f"| {member} | {shape} | {decay} | {label} | {floor:.3f} | {backward} | {both} |", flush=True)
-            for cost in (backward, both) if by_kernel else ():
-                print("   ", ", ".join(f"{name[:40]} {micros} us" for name, micros in cost.by_kernel.most_common(8)))
-        if "fla" in found:
-            ratios.append([peer.kernel_ms / ours.kernel_ms for ours, peer in zip(*found.values(), strict=True)])
-    return ratios
+def forget_tuning() -> None:
+    """fla's autotuning keys leave out the batch and the length, so it would keep another shape's winners."""
+    for each in gc.get_objects():
+        if issubclass(type(each), Autotuner):
+            each.cache.clear()
+
+
+def compare(member: str, shape: tuple[int, ...], decay: str, bandwidth: float, *, by_kernel: bool) -> list[float]:
+    """Print a row for each library. Gives fla's kernel time over ours, for each pass."""
+    inputs, (dout,) = Case(member, "bfloat16", (*shape, 128, 128), decay, states=False).draw("cuda")
+    leaves = [x.requires_grad_() for x in inputs.values()]
+    floor = (2 * sum(x.nbytes for x in leaves) + dout.nbytes) / bandwidth
+    found = {label: costs(function, leaves, dout) for label, function in libraries(member).items()}
+    for label, (backward, both) in found.items():
+        print(f"| {member} | {shape} | {decay} | {label} | {floor:.3f} | {backward} | {both} |", flush=True)
+        for cost in (backward, both) if by_kernel else ():
+            print("   ", ", ".join(f"{name[:40]} {micros} us" for name, micros in cost.by_kernel.most_common(8)))
+    pairs = zip(found["gdn_ref"], found.get("fla", ()), strict=False)
+    return [peer.kernel_ms / ours.kernel_ms for ours, peer in pairs]
 
 
 def main() -> None:
@@ -115,11 +122,11 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, which copies at {bandwidth / 1e9:.1f} TB/s")
     print(f"| Member | B, T, H | Decay | Library | Memory floor ms | Backward: {columns} | With forward: {columns} |")
     print("|---" * 11 + "|")
-    ratios = {
-        (member, decay): compare(member, decay, bandwidth, by_kernel=options.by_kernel)
-        for member in options.members
-        for decay in options.decays
-    }
+    ratios = defaultdict(list)
+    for member, shape in product(options.members, SHAPES):
+        forget_tuning()
+        for decay in options.decays:
+            ratios[member, decay].append(compare(member, shape, decay, bandwidth, by_kernel=options.by_kernel))
     for (member, decay), by_shape in ratios.items():
         for name, each in zip(("backward", "with forward"), zip(*by_shape, strict=True), strict=False):
             mean = statistics.geometric_mean(each)

@@ -23,24 +23,24 @@ class Config(NamedTuple):
     gradient_values: int
     gradient_keys: int
     stages: int  # Of prefetching, in the scans and the key gradients.
-    fused: bool = False  # Whether scalar_gradient_kernel does the work of the value and key kernels.
+    scalar: bool = False  # Whether the kernels of scalar_scans.py and scalar_gradients.py serve.
     descriptors: bool = False
+    dtype: torch.dtype = torch.bfloat16  # Of the work tensors.
 
 
 _CHANNEL_DECAY = Config(32, 64, 64, 32, stages=3)
-_SCALAR_DECAY = Config(128, 128, 128, 64, stages=3, fused=True)
+_SCALAR_DECAY = Config(128, 128, 128, 64, stages=3, scalar=True)
 _LEAN = Config(32, 32, 32, 32, stages=1)
 
 
-def work_dtype(dtype: torch.dtype, geometry: Geometry, *, erases: bool, decay_width: int) -> torch.dtype:
-    needs_fp32 = (
+def _needs_fp32(dtype: torch.dtype, geometry: Geometry, erases: bool, decay_width: int) -> bool:
+    return (
         dtype != torch.bfloat16  # Decayed values would underflow fp16.
         # Short keys are far from orthogonal, so T is far from I, and it would magnify bf16's roundings.
         or (erases and geometry.key_size < 64)
         # A scalar decay's gradient varies slowly. In a small call all of it can be near 0, while its error is not.
         or (decay_width == 1 and geometry.slots < _SLOTS_TO_FILL_A_GPU)
     )
-    return torch.float32 if needs_fp32 else dtype
 
 
 @cache
@@ -51,8 +51,10 @@ def _has_room(device: torch.device) -> bool:
     return bool(properties.shared_memory_per_block_optin >= _HOPPER_SHARED_BYTES)
 
 
-def choose(dtype: torch.dtype, device: torch.device, geometry: Geometry, decay_width: int) -> Config:
-    if dtype == torch.float32 or not _has_room(device):
+def choose(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: int) -> Config:
+    if _needs_fp32(q.dtype, geometry, erases, decay_width):
+        return _LEAN._replace(dtype=torch.float32)
+    if not _has_room(q.device):
         return _LEAN
     config = _CHANNEL_DECAY if decay_width > 1 else _SCALAR_DECAY
     return config._replace(descriptors=True) if geometry.slots >= _SLOTS_FOR_DESCRIPTORS else config

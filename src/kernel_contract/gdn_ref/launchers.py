@@ -5,13 +5,12 @@ from typing import NamedTuple
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kernel_contract.gdn_ref.configs import choose, work_dtype
+from kernel_contract.gdn_ref.configs import Config
 from kernel_contract.gdn_ref.edges import edge_kernel
 from kernel_contract.gdn_ref.geometry import STEPS, Geometry
 from kernel_contract.gdn_ref.key_gradients import key_gradient_kernel
 from kernel_contract.gdn_ref.pairs import pair_kernel
 from kernel_contract.gdn_ref.row_gradients import row_gradient_kernel
-from kernel_contract.gdn_ref.scalar_gradients import scalar_gradient_kernel
 from kernel_contract.gdn_ref.scans import STRIP, output_kernel, scan_kernel
 from kernel_contract.gdn_ref.tiles import NOTE_SIZE
 from kernel_contract.gdn_ref.value_gradients import value_gradient_kernel
@@ -19,7 +18,6 @@ from kernel_contract.gdn_ref.value_gradients import value_gradient_kernel
 Tensor = torch.Tensor
 Pairs = tuple[Tensor, Tensor | None]  # P and T.
 Tensors = tuple[Tensor | None, ...]
-_NO_SUMS: Tensors = (None, None, None)
 
 
 class Operands(NamedTuple):
@@ -34,7 +32,17 @@ class Operands(NamedTuple):
     initial_state: Tensor | None
 
 
-def _width(gate: Tensor | None) -> int:
+class Reverse(NamedTuple):
+    """What the reverse scan reads and writes. Without `dout`, it does not run."""
+
+    dout: Tensor | None = None
+    dfinal: Tensor | None = None
+    dinitial: Tensor | None = None
+    dstates: Tensor | None = None
+    dr: Tensor | None = None
+
+
+def width_of(gate: Tensor | None) -> int:
     return 0 if gate is None else 1 if gate.dim() == 3 else gate.shape[-1]
 
 
@@ -42,54 +50,26 @@ def _like(x: Tensor | None) -> Tensor | None:
     return None if x is None else torch.empty_like(x)
 
 
-def _described(tiles: Tensor | None) -> TensorDescriptor | None:
+def described(tiles: Tensor | None) -> TensorDescriptor | None:
     if tiles is None:
         return None
-    slots, steps, width = tiles.shape
-    return TensorDescriptor(tiles, [slots * steps, width], [width, 1], [steps, width])
+    slots, height, width = tiles.shape
+    return TensorDescriptor(tiles, [slots * height, width], [width, 1], [STEPS, width])
 
 
 class Launcher:
-    def __init__(self, x: Operands, geometry: Geometry, scale: float, normalise: bool) -> None:
-        self._x, self._geometry, self._normalise = x, geometry, normalise
-        self._erases, self._slots = x.b is not None, geometry.slots
-        self._g_width, self._b_width, self._w_width = _width(x.g), _width(x.b), _width(x.w)
-        self._dtype = work_dtype(x.q.dtype, geometry, erases=self._erases, decay_width=self._g_width)
-        self._config = choose(self._dtype, x.q.device, geometry, self._g_width)
+    def __init__(self, x: Operands, config: Config, geometry: Geometry, scale: float, normalise: bool) -> None:
+        self._x, self._config, self._geometry, self._normalise = x, config, geometry, normalise
+        self._erases, self._slots, self._dtype = x.b is not None, geometry.slots, config.dtype
+        self._g_width, self._b_width, self._w_width = width_of(x.g), width_of(x.b), width_of(x.w)
         self._keys, self._values = geometry.padded_keys, geometry.padded_values
         self._notes = self._work(NOTE_SIZE.value, dtype=torch.float32)
         self._where = geometry.chunk_table, geometry.length, geometry.heads
         widths = geometry.key_size, self._g_width, self._b_width
         self._key_side = x.q, x.k, x.g, x.b, self._notes, *self._where, scale, *widths, normalise
-        self._key_block = min(self._keys, self._config.gradient_keys)
+        self._key_block = min(self._keys, config.gradient_keys)
         self._gradient_sizes = self._keys, self._key_block, geometry.value_size, self._values
-
-    def _work(self, *tile: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._x.q.new_empty((self._slots, *tile), dtype=dtype or self._dtype)
-
-    def _pairs(self) -> Pairs:
-        return self._work(STEPS, STEPS), self._work(STEPS, STEPS) if self._erases else None
-
-    def _edges(self) -> tuple[Tensor, Tensor | None, Tensor]:
-        tile, half = (STEPS, self._keys), self._erases and self._dtype == torch.bfloat16
-        es, ks = self._work(*tile) if self._erases else None, self._work(*tile, dtype=torch.float16 if half else None)
-        edges, block = (self._work(*tile), es, ks), min(self._keys, self._config.edge_keys)
-        edge_kernel[(self._slots,)](*self._key_side, self._keys, block, *edges, num_stages=1)
-        return edges
-
-    def _scan(self, tiles: Tensors, final: Tensor | None, reverse: Tensors = ()) -> tuple[Tensor, Tensor]:
-        """The state before each chunk, and U. With the `reverse` scan's arguments, that one runs too."""
-        x, geometry, config = self._x, self._geometry, self._config
-        states = self._work(self._values, self._keys)
-        u = torch.empty_like(x.v, dtype=self._dtype) if self._erases else x.v
-        scan_kernel[geometry.sequences * geometry.heads, self._values // STRIP.value, 2 if reverse else 1](
-            *(x.v, x.w, *(map(_described, tiles) if config.descriptors else tiles), self._notes),
-            *(geometry.sequence_table, geometry.length, geometry.heads, geometry.key_size, geometry.value_size),
-            *(self._w_width, self._keys, self._values, config.stages, config.descriptors),
-            *(x.initial_state, final, states, u, *(reverse or [None] * 5)),
-            num_stages=config.stages,
-        )
-        return states, u
+        self._strips = self._values // STRIP.value
 
     def forward(self, output_final_state: bool) -> tuple[Tensor, Tensor | None, Pairs]:
         geometry, edges, pairs = self._geometry, self._edges(), self._pairs()
@@ -97,10 +77,7 @@ class Launcher:
         out = torch.empty_like(self._x.v)
         shape = geometry.sequences, geometry.heads, geometry.key_size, geometry.value_size
         final = out.new_empty(shape, dtype=torch.float32) if output_final_state else None
-        states, u = self._scan((*edges, *pairs), final)
-        output_kernel[(self._slots * self._values // STRIP.value,)](
-            edges[0], pairs[0], states, u, out, *self._where, geometry.value_size, self._keys, self._values
-        )
+        self._output(edges, pairs[0], *self._states(edges, pairs, final, Reverse()), out)
         return out, final, pairs
 
     def backward(self, pairs: Pairs, dout: Tensor, dfinal: Tensor | None) -> Tensors:
@@ -108,20 +85,14 @@ class Launcher:
         x, edges = self._x, self._edges()
         dstates, dinitial = self._work(self._values, self._keys), _like(x.initial_state)
         dr = torch.empty_like(x.v, dtype=self._dtype if self._erases else None)
-        states, u = self._scan((*edges, *pairs), None, (dout, dfinal, dinitial, dstates, dr))
+        states, u = self._states(edges, pairs, None, Reverse(dout, dfinal, dinitial, dstates, dr))
         del edges
 
         dq, dk, dg, db = map(_like, (x.q, x.k, x.g, x.b))
         dv, dw = torch.empty_like(x.v) if self._erases else dr, _like(x.w) if self._w_width > 1 else None
         # dk has the least accuracy to spare, so it is not rounded twice.
         of_unit_keys = torch.empty_like(x.k, dtype=torch.float32) if self._normalise else dk
-        scanned, partial_sums = (dout, u, dr, states, dstates), _NO_SUMS
-        if self._config.fused:
-            scalar_gradient_kernel[(self._slots,)](
-                *self._key_side, *self._gradient_sizes, x.v, *scanned, dq, of_unit_keys, dv, dg, db, num_stages=1
-            )
-        else:
-            partial_sums = self._values_then_keys(scanned, (dq, of_unit_keys, dv, dg, db, dw))
+        partial_sums = self._gradients((dout, u, dr, states, dstates), (dq, of_unit_keys, dv, dg, db, dw))
         if self._normalise or any(each is not None for each in partial_sums):
             row_gradient_kernel[(self._slots,)](
                 *(x.q, x.k, self._notes, *self._where, self._geometry.key_size, self._keys),
@@ -130,7 +101,43 @@ class Launcher:
             )
         return dq, dk, dv, dg, db, dw, dinitial
 
-    def _values_then_keys(self, scanned: Tensors, results: Tensors) -> Tensors:
+    def _work(self, *tile: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._x.q.new_empty((self._slots, *tile), dtype=dtype or self._dtype)
+
+    def _pairs(self) -> Pairs:
+        return self._work(STEPS, STEPS), self._work(STEPS, STEPS) if self._erases else None
+
+    def _edges(self) -> Tensors:
+        """QS, ES and KS. This also writes the notes."""
+        tile, half = (STEPS, self._keys), self._erases and self._dtype == torch.bfloat16
+        es, ks = self._work(*tile) if self._erases else None, self._work(*tile, dtype=torch.float16 if half else None)
+        edges, block = (self._work(*tile), es, ks), min(self._keys, self._config.edge_keys)
+        edge_kernel[(self._slots,)](*self._key_side, self._keys, block, *edges, num_stages=1)
+        return edges
+
+    def _states(self, edges: Tensors, pairs: Pairs, final: Tensor | None, reverse: Reverse) -> tuple[Tensor, Tensor]:
+        """The state before each chunk, and U."""
+        states = self._work(self._values, self._keys)
+        u = torch.empty_like(self._x.v, dtype=self._dtype) if self._erases else self._x.v
+        grid = self._geometry.sequences * self._geometry.heads, self._strips, 1 if reverse.dout is None else 2
+        self._scan(grid, (*edges, *pairs), (final, states, u), reverse)
+        return states, u
+
+    def _scan(self, grid: tuple[int, ...], tiles: Tensors, results: Tensors, reverse: Reverse) -> None:
+        x, geometry, config = self._x, self._geometry, self._config
+        scan_kernel[grid](
+            *(x.v, x.w, *(map(described, tiles) if config.descriptors else tiles), self._notes),
+            *(geometry.sequence_table, geometry.length, geometry.heads, geometry.key_size, geometry.value_size),
+            *(self._w_width, self._keys, self._values, config.stages, config.descriptors),
+            *(x.initial_state, *results, *reverse),
+            num_stages=config.stages,
+        )
+
+    def _output(self, edges: Tensors, *tensors: Tensor) -> None:
+        sizes = self._geometry.value_size, self._keys, self._values
+        output_kernel[(self._slots * self._strips,)](edges[0], *tensors, *self._where, *sizes)
+
+    def _gradients(self, scanned: Tensors, results: Tensors) -> Tensors:
         """Gives the partial sums of the scalar gates: the decay's flow, and beta's gradient as b and as w."""
         x, (dq, dk, dv, dg, db, dw), parts = self._x, results, self._keys // self._key_block
         flows = erasing = writing = None

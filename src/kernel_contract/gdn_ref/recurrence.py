@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from kernel_contract.gdn_ref.configs import choose
 from kernel_contract.gdn_ref.geometry import Geometry
-from kernel_contract.gdn_ref.launchers import Launcher, Operands
+from kernel_contract.gdn_ref.launchers import Launcher, Operands, width_of
+from kernel_contract.gdn_ref.scalar_launchers import ScalarLauncher
 
 
 def _on_device_of(x: torch.Tensor) -> AbstractContextManager[Any]:
@@ -23,9 +25,10 @@ class Recurrence(torch.autograd.Function):
         q, k, v, g, b, w, initial_state = (None if x is None else x.contiguous() for x in inputs)
         assert q is not None and k is not None and v is not None
         operands = Operands(q, k, v, g, b, b if w is None else w, initial_state)
-        ctx.settings = geometry, scale, normalise
+        config = choose(q, geometry, erases=b is not None, decay_width=width_of(g))
+        ctx.launcher, ctx.settings = ScalarLauncher if config.scalar else Launcher, (config, geometry, scale, normalise)
         with _on_device_of(q):
-            out, final, pairs = Launcher(operands, *ctx.settings).forward(output_final_state)
+            out, final, pairs = ctx.launcher(operands, *ctx.settings).forward(output_final_state)
         ctx.save_for_backward(*pairs, *operands)
         ctx.set_materialize_grads(False)
         return out, final
@@ -38,4 +41,4 @@ class Recurrence(torch.autograd.Function):
         dout = torch.zeros_like(operands.v) if dout is None else dout.contiguous()
         dfinal = None if dfinal is None else dfinal.contiguous()
         with _on_device_of(p):
-            return None, None, None, None, *Launcher(operands, *ctx.settings).backward((p, t), dout, dfinal)
+            return None, None, None, None, *ctx.launcher(operands, *ctx.settings).backward((p, t), dout, dfinal)

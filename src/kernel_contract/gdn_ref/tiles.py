@@ -17,8 +17,11 @@ NOTE_BETA = tl.constexpr(320)  # A scalar write gate.
 NOTE_KS_UNIT = tl.constexpr(384)  # The power of two that an fp16 KS is counted in, 64 times over.
 NOTE_SINCE_START = tl.constexpr(448)  # A scalar decay's factors.
 NOTE_UNTIL_END = tl.constexpr(512)
-NOTE_ROOM = tl.constexpr(576)  # The log of the largest factor that the slot's values can take without overflow.
-NOTE_SIZE = tl.constexpr(608)
+NOTE_QS_FACTOR = tl.constexpr(576)  # Under a scalar decay: QS over q, ES over k and KS over k.
+NOTE_ES_FACTOR = tl.constexpr(640)
+NOTE_KS_FACTOR = tl.constexpr(704)
+NOTE_ROOM = tl.constexpr(768)  # The log of the largest factor that the slot's values can take without overflow.
+NOTE_SIZE = tl.constexpr(800)
 
 
 @triton.jit

@@ -1,0 +1,58 @@
+"""Launch the kernels for bf16 and a decay that is scalar or absent."""
+
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kernel_contract.gdn_ref.geometry import STEPS
+from kernel_contract.gdn_ref.launchers import Launcher, Reverse, Tensor, Tensors, described
+from kernel_contract.gdn_ref.scalar_gradients import scalar_gradient_kernel
+from kernel_contract.gdn_ref.scalar_scans import factor_kernel, scalar_output_kernel, scalar_scan_kernel
+from kernel_contract.gdn_ref.scans import STRIP
+
+
+def _can_describe(tokens: Tensor | None) -> bool:
+    return tokens is None or tokens.data_ptr() % 16 == tokens.shape[-1] % 8 == 0
+
+
+def _by_head(tokens: Tensor | None, columns: int) -> TensorDescriptor | None:
+    """Reads past a sequence's end or a head's width give zeros, and writes there are dropped."""
+    if tokens is None:
+        return None
+    batch, length, heads, width = tokens.shape
+    strides = [length * heads * width, width, heads * width, 1]
+    return TensorDescriptor(tokens, [batch, heads, length, width], strides, [1, 1, STEPS, columns])
+
+
+class ScalarLauncher(Launcher):
+    def _edges(self) -> Tensors:
+        factor_kernel[(self._slots,)](*self._key_side, self._keys)
+        return ()
+
+    def _scan(self, grid: tuple[int, ...], tiles: Tensors, results: Tensors, reverse: Reverse) -> None:
+        x, geometry, (p, t), (final, states, u) = self._x, self._geometry, tiles, results
+        p, q = (None, None) if reverse.dout is None else (p, x.q)
+        work, keys = (t, states, p, reverse.dstates), (x.k, q)
+        values = x.v, u if self._erases else None, reverse.dout, reverse.dr
+        tensors: tuple[object, ...] = (self._notes, *work, *keys, *values)
+        describes = self._config.descriptors and geometry.chunk_table is None and all(map(_can_describe, keys + values))
+        if describes:
+            tensors = (
+                TensorDescriptor.from_tensor(self._notes, [1, STEPS]),
+                *map(described, work),
+                *(_by_head(each, self._keys) for each in keys),
+                *(_by_head(each, STRIP.value) for each in values),
+            )
+        scalar_scan_kernel[grid](
+            *(geometry.sequence_table, geometry.length, geometry.heads, geometry.key_size),
+            *(geometry.value_size, self._keys, self._values, self._config.stages, describes),
+            *(x.initial_state, final, reverse.dfinal, reverse.dinitial, *tensors),
+            num_stages=self._config.stages,
+        )
+
+    def _output(self, edges: Tensors, *tensors: Tensor) -> None:
+        sizes = self._geometry.key_size, self._geometry.value_size, self._keys, self._values
+        scalar_output_kernel[(self._slots * self._strips,)](self._x.q, self._notes, *tensors, *self._where, *sizes)
+
+    def _gradients(self, scanned: Tensors, results: Tensors) -> Tensors:
+        arguments = *self._key_side, *self._gradient_sizes, self._x.v, *scanned, *results[:-1]
+        scalar_gradient_kernel[(self._slots,)](*arguments, num_stages=1)
+        return None, None, None
