@@ -28,10 +28,11 @@ def test_every_member_matches_fp64_at_small_shapes():
 
 
 @pytest.mark.cpu
-def test_the_kernels_compile_for_blackwell_tensor_cores():
-    lines = script("resources.py", "100", "--members", "gdn2", "--dtypes", "bfloat16").splitlines()
-    scans = [line for line in lines if "scan_kernel" in line]  # One way and both ways, each with descriptors too.
-    assert len(scans) == 4 and not any(": 0 tcgen05" in line or " 0 tensor columns" in line for line in scans)
+@pytest.mark.parametrize(("member", "count"), [("gdn2", 4), ("gated_delta_rule", 4), ("ssd", 2)])
+def test_the_kernels_compile_for_blackwell_tensor_cores(member, count):
+    lines = script("resources.py", "100", "--members", member, "--dtypes", "bfloat16").splitlines()
+    scans = [line for line in lines if "scan_kernel" in line]  # One way and both ways, and again with descriptors.
+    assert len(scans) == count and not any(": 0 tcgen05" in line or " 0 tensor columns" in line for line in scans)
 
 
 @pytest.mark.gpu

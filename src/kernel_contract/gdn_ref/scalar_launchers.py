@@ -1,5 +1,6 @@
 """Launch the kernels for bf16 and a decay that is scalar or absent."""
 
+from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernel_contract.gdn_ref.geometry import STEPS
@@ -34,6 +35,8 @@ class ScalarLauncher(Launcher):
         values = x.v, u if self._erases else None, reverse.dout, reverse.dr
         tensors: tuple[object, ...] = (self._notes, *work, *keys, *values)
         describes = self._config.descriptors and geometry.chunk_table is None and all(map(_can_describe, keys + values))
+        # For Blackwell, Triton 3.6 cannot pipeline the copy engine's stores in a scan that does not erase.
+        describes = describes and (self._erases or not cuda_capability_geq(10))
         if describes:
             tensors = (
                 TensorDescriptor.from_tensor(self._notes, [1, STEPS]),
