@@ -113,4 +113,5 @@ def scalar_gradient_kernel(
         flow += erased * beta
     if GD:
         to_end = tl.where(steps < chunk[2] - 1, to_end, 0.0)  # The last step's span is empty.
-        store_steps(DG, tl.cumsum(flow - to_end, 0, reverse=True) + (tl.sum(to_end, 0) + dfade * fade), chunk)
+        of_all = tl.sum(to_end[None, :], 1) + dfade * fade  # For Blackwell, Triton 3.6 crashes on this sum in 1-D.
+        store_steps(DG, tl.cumsum(flow - to_end, 0, reverse=True) + of_all, chunk)

@@ -6,6 +6,7 @@ have one zero-padded tile for each slot, which is chunk * heads + head.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 CHUNK = tl.constexpr(64)
 # Each slot has a row of fp32 notes. These are where its fields start.
@@ -27,7 +28,14 @@ NOTE_SIZE = tl.constexpr(800)
 @triton.jit
 def dot(a, b, total=None):
     """Operands of 16 bits are exact. For fp32, three TF32 products give full precision on tensor cores."""
-    return tl.dot(a, b, total, input_precision="tf32x3")
+    if a.dtype == tl.float32 and cuda_capability_geq(10):
+        # Each product directly inside a loop holds its tensor memory for the whole loop, and a scan's would not fit.
+        product = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
+        if tl.program_id(0) < tl.num_programs(0):
+            product = tl.dot(a, b, total, input_precision="tf32x3")
+    else:
+        product = tl.dot(a, b, total, input_precision="tf32x3")
+    return product
 
 
 @triton.jit
