@@ -1,5 +1,6 @@
 """A candidate tries things on files and listeners that the test owns, and reports through its error message."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import torch
 from sources import elementwise
 
 import kernel_contract
@@ -14,6 +16,7 @@ from kernel_contract import Verifier
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.judge.runners import Runners
 from kernel_contract.sandbox import landlock
+from kernel_contract.sandbox.arena import Arena
 
 pytestmark = pytest.mark.skipif(not landlock.version(), reason="this kernel has no Landlock")
 SECRET = "correct-horse-battery"
@@ -133,3 +136,12 @@ def mock_runner(monkeypatch, tmp_path):
     runner = Mock(confinement=["seccomp"], scratch=tmp_path)
     monkeypatch.setattr(Runners, "spawn", lambda *args, **kwargs: runner)
     return runner
+
+
+def test_the_arena_cannot_be_resized_even_in_a_python_built_without_memory_files(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    arena = Arena.create(1, torch.device("cpu"))
+    for size in (0, 2 * arena.size):
+        with pytest.raises(PermissionError):
+            os.ftruncate(arena.descriptor, size)
+    arena.close()

@@ -1,6 +1,5 @@
 """The one buffer that the judge and a runner share: device memory on a GPU, a sealed memory file on the CPU."""
 
-import fcntl
 import mmap
 import os
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from kernel_contract.sandbox import driver
+from kernel_contract.sandbox import driver, syscalls
 
 GUARD_BYTES = 4096
 GUARD_FILL = 0xFF  # NaN in every float format.
@@ -59,11 +58,9 @@ class Arena:
         if device.type == "cuda":
             descriptor = driver.create(size, device.index)
         else:
-            descriptor = os.memfd_create("arena", os.MFD_ALLOW_SEALING)
-            os.ftruncate(descriptor, size)
-            os.fchmod(descriptor, 0)
             # A runner that could shrink the file would kill the judge with SIGBUS.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            descriptor = syscalls.memory_file_of_fixed_size(size)
+            os.fchmod(descriptor, 0)
         arena = cls(descriptor, size, device)
         arena.bytes(0, size).fill_(GUARD_FILL)  # Device memory may still hold the judge's expected values.
         return arena
