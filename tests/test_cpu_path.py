@@ -25,6 +25,10 @@ IDIOMS = {
         ),
     ),
     "logic on blocks": (RELU, elementwise("tl.where(x > 0 or not x == x, x, 0.0)", mask="i < n and i >= 0")),
+    "a global constant before a block": (
+        RELU,
+        elementwise("tl.where(ZERO > x, 0.0, (ZERO + x).to(x.dtype))", top="ZERO = tl.constexpr(0.0)"),
+    ),
     "a scalar in a mask": (RELU, elementwise(mask="(n * 1.0 > 0) & (i < n)")),
     "libdevice": (problem("x.tanh()"), elementwise("tanh(x)", top="from triton.language.extra.libdevice import tanh")),
     "custom reduction": (

@@ -1,6 +1,7 @@
 """Python constructs that mean something else in a compiled kernel than they do when Python runs them."""
 
 import ast
+import operator
 from collections.abc import Callable
 from functools import reduce
 from types import SimpleNamespace
@@ -8,6 +9,9 @@ from typing import Any
 
 import triton.language as tl
 from triton.runtime import interpreter as stock
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 def loop(start: Any, stop: Any = None, step: Any = 1, **hints: Any) -> Any:
@@ -57,6 +61,14 @@ class _Logic(ast.NodeTransformer):
         return ast.Call(ast.Name("_logical_not", ast.Load()), [self.visit(node.operand)], [])
 
 
+def _giving_tensors(method: str) -> Callable[[Any, Any], Any]:
+    """A constant on the left of a tensor gives a tensor, and not a constant that holds one."""
+    of_constants, apply = getattr(tl.constexpr, method), getattr(operator, method)
+    return lambda left, right: apply(left.value, right) if isinstance(right, tl.tensor) else of_constants(left, right)
+
+
 def install() -> None:
+    for name in (*_ARITHMETIC, *_COMPARISONS):
+        setattr(tl.constexpr, f"__{name}__", _giving_tensors(f"__{name}__"))
     rest = stock.FunctionRewriter.ast_transformer
     stock.FunctionRewriter.ast_transformer = SimpleNamespace(visit=lambda tree: rest.visit(_Logic().visit(tree)))
