@@ -117,11 +117,13 @@ def test_slowing_the_baseline_gains_little():
 
 
 def test_rounds_go_on_until_most_agree():
-    def enough(*milliseconds):
-        return settled(BASELINE[:1] * len(milliseconds), [Round([ms / 1e3], ms / 1e3) for ms in milliseconds])
+    def enough(*milliseconds, elapsed=1):
+        rounds = [Round([ms / 1e3], ms / 1e3) for ms in milliseconds]
+        return settled(BASELINE[:1] * len(rounds), rounds, elapsed)
 
     assert enough(5, 5, 5.02) and enough(6, 5, 5, 5) and enough(200, 300, 400)
     assert not enough(5, 5) and not enough(6, 5, 5) and not enough(3, 4, 5, 5, 5, 6, 7)
+    assert enough(6, 5, 5, elapsed=30) and not enough(5, 5, elapsed=30)
 
 
 def test_a_timer_waits_until_it_has_the_gpu_alone():

@@ -266,6 +266,6 @@ class Judge:
             self._runners.settle()
             self._baseline.prepare(oracle.task, oracle.build_seed)  # It may have made way.
             self._baseline.settle()
-        race = Race(session, self._baseline, oracle, tf32=self._settings.tf32, own_kernel=own_kernel)
+        race = Race(session, self._baseline, oracle, self._heartbeat, tf32=self._settings.tf32, own_kernel=own_kernel)
         with clock("timing"):
             return race.run(self._lease, self._cores)

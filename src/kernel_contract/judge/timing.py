@@ -33,6 +33,7 @@ from kernel_contract.sandbox.process import Runner
 _LEAST_ROUNDS, _MOST_ROUNDS, _SLOW_SECONDS, _AGREEMENT = 3, 25, 0.1, 0.01
 _MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES, _SECONDS_AROUND_A_CALL = 10, 0.02, 2 << 30, 5e-4
 _CHECKED_CALLS = 3
+_SECONDS_TO_SETTLE = 5  # A slow oracle makes every round long, and the other judges are waiting.
 _FIRST_TRIAL = 100
 _SHIFT, _SHIFTS = (2 << 20) + 4096, 12
 _MIN_NOISE, _MIN_NOISE_SECONDS = 0.02, 5e-7
@@ -61,8 +62,11 @@ class Round:
         return self.seconds[1:] or self.seconds
 
 
-def settled(ours: list[Round], theirs: list[Round]) -> bool:
-    """Whether there are rounds enough: on each side, most agree with the median, and at least three."""
+def settled(ours: list[Round], theirs: list[Round], elapsed: float) -> bool:
+    """Whether there are rounds enough: on each side, most agree with the median, and at least three.
+
+    `elapsed` is the seconds that they have taken, with their checks.
+    """
     if len(ours) < _LEAST_ROUNDS:
         return False
 
@@ -71,7 +75,7 @@ def settled(ours: list[Round], theirs: list[Round]) -> bool:
         middle = statistics.median(medians)
         return sum(abs(value - middle) <= max(_AGREEMENT * middle, _MIN_NOISE_SECONDS) for value in medians)
 
-    slow = any(min(each.wall for each in side) > _SLOW_SECONDS for side in (ours, theirs))
+    slow = elapsed > _SECONDS_TO_SETTLE or any(min(r.wall for r in side) > _SLOW_SECONDS for side in (ours, theirs))
     wanted = max(_LEAST_ROUNDS, len(ours) // 2 + 1)
     return slow or len(ours) >= _MOST_ROUNDS or min(agreeing(ours), agreeing(theirs)) >= wanted
 
@@ -97,8 +101,17 @@ def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, f
 
 
 class Race:
-    def __init__(self, session: Session, baseline: Baseline, oracle: Oracle, *, tf32: bool, own_kernel: bool) -> None:
-        self._session, self._baseline, self._oracle = session, baseline, oracle
+    def __init__(
+        self,
+        session: Session,
+        baseline: Baseline,
+        oracle: Oracle,
+        heartbeat: Callable[[], None],
+        *,
+        tf32: bool,
+        own_kernel: bool,
+    ) -> None:
+        self._session, self._baseline, self._oracle, self._heartbeat = session, baseline, oracle, heartbeat
         self._exchange, self._tf32, self._own_kernel = session.exchange, tf32, own_kernel
         self._templates = [torch.empty_like(y, device="meta") for y in oracle.case(Probe((), "own")).expected]
         self._trial = _FIRST_TRIAL
@@ -130,7 +143,8 @@ class Race:
             # The walls differ by what a runner may have left out of its claim.
             slowest = sizing[1].seconds[0] + max(sizing[0].wall - sizing[1].wall, 0) + _SECONDS_AROUND_A_CALL
             calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
-            while not settled(ours, theirs):
+            started = time.monotonic()
+            while not settled(ours, theirs, time.monotonic() - started):
                 del cases, placed
                 cases, placed, _ = self._prepare(calls, (len(ours) % _SHIFTS + 1) * _SHIFT)
                 theirs.append(self._candidate_round(cases, placed, check=True))
@@ -142,7 +156,10 @@ class Race:
 
     def _prepare(self, calls: int, shift: int) -> tuple[list[Case], list[Placed], int]:
         layout = Layout(shift)
-        cases = [self._oracle.draw(Probe((), "own", trial=self._trial + n), timed=True) for n in range(calls)]
+        cases = []
+        for trial in range(self._trial, self._trial + calls):
+            self._heartbeat()  # A training step's draw runs the reference.
+            cases.append(self._oracle.draw(Probe((), "own", trial=trial), timed=True))
         placed = [Placed.plan(layout, [case.given.inputs, case.given.cotangents], self._templates) for case in cases]
         self._trial += calls
         self._session.share(layout.end)
@@ -216,6 +233,7 @@ class Race:
         return result
 
     def _check(self, case: Case, placed: Placed, orders: list[list[int]]) -> None:
+        self._heartbeat()  # Timed runners answer too soon for the wait on them to send one.
         outputs = [
             stored.view([stored.shape[d] for d in order]).permute([order.index(d) for d in range(len(order))])
             for stored, order in zip(self._exchange.outputs(placed), orders, strict=True)
