@@ -1,12 +1,16 @@
 """Importing KernelBench problems: sizes, inputs, parameters and broken files."""
 
+from contextlib import closing
+
 import pytest
 import torch
 from sources import LAYER_NORM, RELU, RIGHT, elementwise, layer_norm, problem
 
 from kernel_contract import Verifier
+from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.probe import Probe
 from kernel_contract.pool import connection
+from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
 
@@ -150,3 +154,14 @@ def test_a_problem_that_hangs_is_unscored(write, monkeypatch):
 def test_a_problem_that_kills_the_judge_is_unscored_and_the_next_is_judged(judge):
     assert judge("import os\nos._exit(3)", RIGHT).outcome == "unscored"
     assert judge(RELU, RIGHT).outcome == "pass"
+
+
+def test_a_fork_server_that_fails_is_known_to_be_lost_before_it_has_ended(tmp_path, monkeypatch):
+    """The judge is started again only if it knows."""
+    source = "def main(channel):\n    channel.recv(999), print('no room', flush=True), channel.close(), time.sleep(2)"
+    (tmp_path / "failing_server.py").write_text(f"import time\n{source}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with closing(ForkServer("failing_server", "", lambda: None)) as server:
+        with pytest.raises(Unscorable, match="the fork server has died: no room"):
+            server.spawn(tmp_path, True, [])
+        assert not server.alive

@@ -9,11 +9,11 @@ import weakref
 from contextlib import suppress
 from typing import IO, Any
 
-from kernel_contract.core.errors import Unscorable, shorten
+from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.sandbox import wire
-from kernel_contract.sandbox.launch import launch
+from kernel_contract.sandbox.launch import last_output, launch
 
 _START_SECONDS = 300
 _MIN_SILENCE_SECONDS = 45
@@ -64,8 +64,7 @@ class Connection:
             self._kill()
             raise Unscorable(f"the problem's own code made no progress for {self._silence:.0f} s") from None
         except (EOFError, OSError):
-            self._log.seek(max(self._log.seek(0, os.SEEK_END) - 400, 0))
-            output = shorten(self._log.read().decode(errors="replace"), 400)
+            output = last_output(self._log)
             self._kill()
             raise JudgeLost(f"the judge process died with status {self._process.returncode}: {output}") from None
         except BaseException:  # An interrupt: the answer, when it came, would be taken for the next call's.

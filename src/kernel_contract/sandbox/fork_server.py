@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.sandbox import grants, wire
 from kernel_contract.sandbox.confine import confine
-from kernel_contract.sandbox.launch import launch
+from kernel_contract.sandbox.launch import last_output, launch
 from kernel_contract.sandbox.syscalls import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
 
 # Takes the channel to the judge, the scratch folder and the layers of confinement reached.
@@ -29,7 +29,8 @@ class ForkServer:
 
     def __init__(self, module: str, gpu: str, heartbeat: Callable[[], None]) -> None:
         self.heartbeat = heartbeat
-        self._process, self._channel = launch(module, None, grants.environment(gpu))
+        self._log, self._lost = tempfile.TemporaryFile(), False  # noqa: SIM115 - lives as long as the process
+        self._process, self._channel = launch(module, self._log, grants.environment(gpu))
         self.root = Path(tempfile.mkdtemp(prefix="kcontract-"))
         wire.send(self._channel, bytes(self.root))
 
@@ -51,7 +52,8 @@ class ForkServer:
                 self.heartbeat()
             return int(wire.receive(self._channel)[0])
         except (EOFError, OSError):
-            raise Unscorable("the fork server has died") from None
+            self._lost = True  # Its socket closes well before its process has ended.
+            raise Unscorable(f"the fork server has died: {last_output(self._log)}") from None
 
     @property
     def pid(self) -> int:
@@ -59,11 +61,12 @@ class ForkServer:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return not self._lost and self._process.poll() is None
 
     def close(self) -> None:
         self._channel.close()
         self._process.wait()
+        self._log.close()
         shutil.rmtree(self.root, ignore_errors=True)
 
 

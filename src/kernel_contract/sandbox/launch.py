@@ -1,11 +1,14 @@
 """Start one of our own modules in a new interpreter, with a socket to it."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping
 from typing import IO
+
+from kernel_contract.core.errors import shorten
 
 # The child finds packages where its parent does, without PYTHONPATH and without the working folder.
 _BOOT = (
@@ -15,7 +18,7 @@ _BOOT = (
 
 
 def launch(
-    module: str, log: IO[bytes] | None, environment: Mapping[str, str] | None = None
+    module: str, log: IO[bytes], environment: Mapping[str, str] | None = None
 ) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Run `module.main(socket)`. Plain `subprocess` works inside daemonic workers, where `multiprocessing` does not."""
     ours, theirs = socket.socketpair()
@@ -31,3 +34,8 @@ def launch(
             start_new_session=True,
         )
     return process, ours
+
+
+def last_output(log: IO[bytes], most: int = 400) -> str:
+    start = max(os.fstat(log.fileno()).st_size - most, 0)
+    return shorten(os.pread(log.fileno(), most, start).decode(errors="replace"), most)
