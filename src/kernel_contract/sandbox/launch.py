@@ -10,6 +10,7 @@ from typing import IO
 
 from kernel_contract.core.errors import shorten
 
+_TAIL_BYTES = 400
 # The child finds packages where its parent does, without PYTHONPATH and without the working folder.
 _BOOT = (
     "import sys, json; sys.path[:] = json.loads(sys.argv[1]); import importlib, socket; "
@@ -36,6 +37,6 @@ def launch(
     return process, ours
 
 
-def last_output(log: IO[bytes], most: int = 400) -> str:
-    start = max(os.fstat(log.fileno()).st_size - most, 0)
-    return shorten(os.pread(log.fileno(), most, start).decode(errors="replace"), most)
+def last_output(log: IO[bytes]) -> str:
+    start = max(os.fstat(log.fileno()).st_size - _TAIL_BYTES, 0)
+    return shorten(os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace"), _TAIL_BYTES)
