@@ -8,17 +8,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from sources import RELU, elementwise
+from sources import RELU, elementwise, problem
 
 from kernel_contract import Verifier
+from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.judge.cores import Cores
+from kernel_contract.judge.oracle import Oracle
 from kernel_contract.pool.cache import VerdictCache
 from kernel_contract.pool.local import LocalPool
 from kernel_contract.pool.member import Member
 from kernel_contract.pool.parallel import in_order
 from kernel_contract.sandbox.lease import Lease
 from kernel_contract.tasks.catalog import read_task
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
 
 
 def test_a_reservation_waits_until_there_is_room():
@@ -94,6 +98,18 @@ def test_each_gpu_times_on_a_core_that_does_no_other_work(monkeypatch):
 def test_compiling_is_done_without_the_gpu(verifier, relu):
     spent = verifier._judge(*read_task(relu), elementwise("x"), 1)["spent"]
     assert spent["compiling and building"] > 0 and spent["the candidate's calls"] > 0
+
+
+def test_a_model_that_is_built_ahead_is_the_same_and_is_built_once(monkeypatch):
+    source = problem("self.linear(x)", init="self.linear = torch.nn.Linear(*sizes)", init_args="cols, 4")
+    task, builds = Task(Problem("linear", source), torch.device("cpu"), "contract"), []
+    plain, ahead = (Oracle(task, 1, tf32=False) for _ in range(2))
+    expected, build = plain.expected(Probe()), task.build_on_host
+    monkeypatch.setattr(task, "build_on_host", lambda *arguments: builds.append(arguments) or build(*arguments))
+    for _ in range(2):
+        with ahead.built_ahead():
+            assert len(builds) == 1
+            assert torch.equal(*ahead.expected(Probe()), *expected) and len(builds) == 1
 
 
 @pytest.mark.gpu

@@ -258,7 +258,8 @@ class Judge:
                     self._runners.prepare()
                 return work(session)
 
-        return self._memory.with_room(oracle.task, attempt, light=light)
+        with oracle.built_ahead():
+            return self._memory.with_room(oracle.task, attempt, light=light)
 
     def _race(self, session: Session, oracle: Oracle, *, own_kernel: bool) -> Timing:
         assert self._baseline

@@ -1,6 +1,8 @@
 """Every case of one task under one seed. Rollouts that share the seed share this object, and so its results."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -45,6 +47,7 @@ class Oracle:
         self.build_seed = self._derive("build")
         self._references: dict[tuple[Shape, str | None, parameters.Groups], Reference] = {}
         self._cases: dict[tuple[Probe, parameters.Groups, tuple[str, ...]], Case] = {}
+        self._on_host: dict[Shape, Any] = {}
 
     def _derive(self, *labels: object) -> int:
         return int.from_bytes(hashlib.sha256(repr((self._seed, *labels)).encode()).digest()[:7])
@@ -63,7 +66,21 @@ class Oracle:
             nbytes -= self._cases.pop(next(iter(self._cases))).nbytes
         return nbytes
 
+    @contextmanager
+    def built_ahead(self) -> Iterator[None]:
+        """Build the full-size model on the host now. That takes seconds for each GB, and needs no share of the GPU."""
+        shape = self.task.full_shape()
+        if (shape, None, ()) not in self._references:
+            with suppress(Exception):  # The first probe builds it again, and reports the failure.
+                self._on_host[shape] = self.task.build_on_host(shape, self.build_seed)
+        try:
+            yield
+        finally:
+            self._on_host.clear()
+
     def fresh_model(self, probe: Probe) -> Any:
+        if probe.shape in self._on_host:
+            return self.task.place(self._on_host.pop(probe.shape), probe.dtype)
         return self.task.build(probe.shape, probe.dtype, self.build_seed)
 
     def _reference(self, probe: Probe, groups: parameters.Groups) -> Reference:

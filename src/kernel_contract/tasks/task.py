@@ -59,10 +59,15 @@ class Task:
 
     def build(self, shape: Shape, dtype: str | None, seed: int) -> Any:
         """As KernelBench does it: on the CPU under a seed, then moved."""
+        return self.place(self.build_on_host(shape, seed), dtype)
+
+    def build_on_host(self, shape: Shape, seed: int) -> Any:
         args, kwargs = self.arguments(shape, seed)
         seed_everything(seed)
         with self._off_device():
-            model = self.problem.module(shape).Model(*args, **kwargs)
+            return self.problem.module(shape).Model(*args, **kwargs)
+
+    def place(self, model: Any, dtype: str | None) -> Any:
         model = model.to(self.device)
         if dtype:
             model.to(getattr(torch, dtype))
