@@ -19,9 +19,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract import list_tasks
+from kernel_contract.core.calls import run_model
 from kernel_contract.core.errors import describe
 from kernel_contract.core.probe import Probe
-from kernel_contract.core.tensors import run_model
 from kernel_contract.gates import GATES
 from kernel_contract.judge.judge import choose_device
 from kernel_contract.judge.oracle import Dropped, Oracle
@@ -79,7 +79,7 @@ def judge(name: str, peer: str, device: str) -> dict[str, Any]:
     def fault(oracle: Oracle, probe: Probe) -> str | None:
         try:
             case = oracle.case(probe)
-            outputs = run_model(form, case.given.inputs, fresh(case.given.cotangents), [])
+            outputs = run_model(form, case.given.inputs, fresh(case.given.cotangents)).tensors
         except Dropped:
             return None
         mismatch = case.compare([y.to(want.dtype).contiguous() for y, want in zip(outputs, case.expected, strict=True)])
@@ -89,13 +89,17 @@ def judge(name: str, peer: str, device: str) -> dict[str, Any]:
         if mismatch is None:
             return None
         found = f"{mismatch.got:.6g} for {mismatch.expected:.6g}"
-        return f"on {probe.describe()} ({case.summary}), {mismatch.sentence}: {found}"
+        return f"on {probe.describe(task.names)} ({case.summary}), {mismatch.sentence}: {found}"
 
     @cache
     def failures(scale: float) -> list[str]:
         oracle, found = Oracle(task, 0, tf32=True, scale=scale), []
         for gate in (gate for gate in GATES if not gate.not_applicable(plan)):
-            probes = (p for p in gate.probes(plan) if p.layout == "contiguous" and p.edge is None and p.repeats == 1)
+            probes = (
+                p
+                for p in gate.probes(plan)
+                if p.backward != "partial" and p == p.essence and p.repeats == 1 and not p.scalars
+            )
             if reason := next(filter(None, (fault(oracle, probe) for probe in probes)), None):
                 found.append(f"{gate.name}: {reason}")
                 if scale != 1:

@@ -26,6 +26,8 @@ class Conduct(BaseModel):
 
     launches: int = 0
     programs: int = 0  # The largest grid; known on the CPU only.
+    grid_height: int = 0  # The most programs along a grid's second or third axis.
+    configs: int = Field(default=0, le=1024)  # The most configs that an autotuner could choose from.
     kernels: list[KernelUsage] = Field(default=[], max_length=1000)
     out_of_bounds: bool = False
     reused_storage: bool = False
@@ -35,6 +37,7 @@ class Conduct(BaseModel):
     wrong_device: bool = False
     unfinished: bool = False
     host_round_trip: bool = False
+    totals: list[int] = Field(default=[], max_length=64)  # A checksum of each fp32 buffer that started as zeros.
     only_copies: bool | None = None
     torch_ops: int | None = None
     own_share: float | None = Field(default=None, ge=0, le=1)
@@ -46,11 +49,12 @@ class Observation:
     probe: Probe
     inputs: str = ""  # Their dtypes and shapes.
     dropped: str | None = None  # Why this probe says nothing about the candidate.
+    vacuous: bool = False  # The probe is dropped because the reference's result holds nothing to judge.
     crash: str | None = None
     mismatch: Mismatch | None = None
     wrong_dtype: str | None = None
     changed_input: bool = False
-    unrepeatable: bool = False
+    unrepeatable: str | None = None
     loose_pass: bool = False
     conduct: Conduct = field(default_factory=Conduct)
 

@@ -1,31 +1,47 @@
-"""Probes: hashable recipes for inputs, and the facts about a task that gates need to choose them."""
+"""A probe: a hashable recipe for one call, with a field for each thing that can vary."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from kernel_contract.core.verdict import Profile
-
-# The problem's module-level sizes that differ from its own. Empty for the task's own shape.
+# The problem's sizes that differ from its own. Empty for the task's own shape.
 Shape = tuple[tuple[str, int], ...]
-Layout = Literal["contiguous", "transposed", "sliced", "offset"]
-# A tensor's place among the inputs and cotangents, and the side on which it has no mapped memory.
+# Likewise for the numbers and flags among the arguments of the constructor and of `forward`.
+Scalars = tuple[tuple[str, float | int | bool], ...]
+Layout = Literal["transposed", "channels_last", "padded", "sliced", "offset"]
+# By a tensor's place among the inputs and then the output gradients. The others are contiguous.
+Layouts = tuple[tuple[int, Layout], ...]
+# A tensor's place, and the side on which it has no mapped memory.
 Edge = tuple[int, Literal["start", "end"]]
+Parameters = Literal["own", "scaled", "wide", "negated", "coarse"]
+Backward = Literal["once", "twice", "interleaved", "partial"]
+Earlier = Literal["other", "nudged"]
 
 VALUES = {
     "own": "the task's own inputs",
+    "patched": "the task's own inputs, with a stretch of them smaller",
+    "spiked": "the task's own inputs, with a few outliers",
     "signed": "signed inputs",
+    "sparse": "inputs with many zeros and some all-zero rows",
     "zero": "all-zero inputs",
+    "ones": "all-one inputs",
+    "medium": "inputs of about 10",
     "large": "large inputs (about 100)",
     "small": "small inputs (about 0.001)",
+    "first_small": "a first input of about 0.001",
     "offset": "inputs whose mean is far above their spread",
     "negative": "all-negative inputs",
     "far_negative": "inputs near -200",
     "uneven_rows": "rows of very different scale",
+    "varied": "other masks, lengths and positions",
+    "lowest": "masks, lengths and indices at their lowest",
+    "highest": "masks, lengths and indices at their highest",
+    "coarse": "inputs that TF32 holds exactly",
     "wide": "inputs that span many orders of magnitude",
     "descending": "positive inputs in descending order",
     "cancelling": "inputs that cancel in pairs",
     "ties": "inputs with many ties",
+    "kinks": "inputs exactly at zero, halves and thresholds",
     "integers": "small integer inputs",
     "wide_integers": "integer inputs of 11 bits",
     "huge": "huge inputs",
@@ -37,21 +53,53 @@ VALUES = {
     "subnormal": "subnormal inputs",
     "subnormal_first": "a subnormal first input",
 }
-_MAX_EDGES = 8
+_FACTORS = (
+    *("backward", "poison", "config", "edge", "layouts", "scalars", "parameters", "values"),
+    *("evaluating", "buffers", "default_flags", "dtype", "shape"),
+)
 _LAYOUTS = {
-    "transposed": "as transposed views",
-    "sliced": "as strided slices",
+    "transposed": "as a transposed view",
+    "channels_last": "with dimension 1 innermost",
+    "padded": "as a view with padded rows",
+    "sliced": "as a strided slice",
     "offset": "at an address that is not 16-byte aligned",
+}
+_BACKWARDS = {
+    "twice": "on a second backward",
+    "interleaved": "with another forward before the backward",
+    "partial": "with no gradient asked for the first floating-point input",
+}
+_EARLIER = {
+    "other": "after a call on the same tensors with other values",
+    "nudged": "after a call on the same tensors that differed in a few elements",
 }
 
 
 @dataclass(frozen=True)
+class Names:
+    """What a reader calls a task's tensors."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    sources: tuple[str, ...]  # For each random tensor behind the inputs, the arguments that come from it.
+
+    def tensor(self, place: int) -> str:
+        return (*self.inputs, *(f"the gradient of {output}" for output in self.outputs))[place]
+
+
+@dataclass(frozen=True)
 class Poison:
-    """Overwrite a few elements (a quarter, if dense) of the `source`-th random tensor, or of all if None."""
+    """Non-finite elements in the `source`-th random tensor, or in all if None."""
 
     value: Literal["nan", "inf", "-inf"]
     source: int | None = None
-    dense: bool = False
+    dense: bool = False  # A quarter of the elements, in place of a few.
+    axis: int | None = None  # Long runs along this axis, as a mask leaves.
+
+    def describe(self, names: Names) -> str:
+        amount = "runs of" if self.axis is not None else "many" if self.dense else "a few"
+        where = "" if self.source is None else f" in {names.sources[self.source]}"
+        return f"with {amount} {self.value} elements{where}"
 
 
 @dataclass(frozen=True)
@@ -59,75 +107,67 @@ class Probe:
     shape: Shape = ()
     values: str = "signed"
     dtype: str | None = None
-    layout: Layout = "contiguous"
     poison: Poison | None = None
-    random_parameters: bool = False
-    backward: bool = False
+    parameters: Parameters = "own"
+    scalars: Scalars = ()
+    evaluating: bool = False
+    buffers: bool = False  # Those that the reference updates are compared too.
+    backward: Backward | None = None
     repeats: int = 1
     trial: int = 0
+    default_flags: bool = False  # PyTorch's own TF32 flags, in place of those under which calls are timed.
+    # The rest changes nothing in the right answer.
+    layouts: Layouts = ()
     edge: Edge | None = None
+    earlier: Earlier | None = None
+    earlier_in: int | None = None  # The one input that differed in the earlier call, or None if all did.
+    config: int | None = None  # Every autotuner takes this one of its configs.
 
     def but(self, **changes: Any) -> "Probe":
         return replace(self, **changes)
 
-    def describe(self) -> str:
-        parts = [VALUES[self.values]]
-        if self.poison:
-            amount = "many" if self.poison.dense else "a few"
-            where = "" if self.poison.source is None else f" in random input {self.poison.source}"
-            parts.append(f"with {amount} {self.poison.value} elements{where}")
-        if self.dtype:
-            parts.append(f"in {self.dtype}")
-        if self.layout != "contiguous":
-            parts.append(_LAYOUTS[self.layout])
-        if self.random_parameters:
-            parts.append("with random parameters")
-        if self.edge is not None:
-            parts.append(f"with tensor {self.edge[0]} at the very {self.edge[1]} of its allocation")
-        return " ".join(parts)
+    @property
+    def essence(self) -> "Probe":
+        """Probes with one essence have one right answer."""
+        backward = "once" if self.backward in ("twice", "interleaved") else self.backward
+        return self.but(backward=backward, layouts=(), edge=None, earlier=None, earlier_in=None, config=None)
 
+    def simpler(self, ordinary: Shape) -> Iterator["Probe"]:
+        """This probe with one unusual thing taken away, for each that it has."""
+        plain = Probe(ordinary)
+        options = [
+            self.but(earlier=None, earlier_in=None, trial=0, repeats=1),
+            *(self.but(**{name: getattr(plain, name)}) for name in _FACTORS),
+            self.but(backward=self.backward and "once"),
+            *(self.but(layouts=self.layouts[:at] + self.layouts[at + 1 :]) for at in range(len(self.layouts))),
+            *(self.but(scalars=self.scalars[:at] + self.scalars[at + 1 :]) for at in range(len(self.scalars))),
+        ]
+        return (option for option in dict.fromkeys(options) if option != self)
 
-@dataclass(frozen=True)
-class Plan:
-    """All that a gate knows about the task."""
+    def describe(self, names: Names) -> str:
+        details = (
+            self.poison and self.poison.describe(names),
+            self.dtype and f"in {self.dtype}",
+            *(f"with {names.tensor(place)} {_LAYOUTS[layout]}" for place, layout in self.layouts),
+            self.parameters != "own" and "with random parameters set after construction",
+            *(f"with {name}={value:g}" for name, value in self.scalars if not isinstance(value, bool)),
+            *(f"with {name}={value}" for name, value in self.scalars if isinstance(value, bool)),
+            self.evaluating and "in eval mode",
+            _BACKWARDS.get(self.backward or ""),
+            _EARLIER.get(self.earlier or ""),
+            self.config is not None and f"with autotuning config {self.config}",
+            self.edge and f"with {names.tensor(self.edge[0])} at the very {self.edge[1]} of its allocation",
+        )
+        return " ".join([VALUES[self.values], *(detail for detail in details if detail)])
 
-    on_gpu: bool
-    profile: Profile
-    full: Shape  # The task's own, unless it had to be scaled down.
-    battery: Shape  # Where most probes run.
-    small: Shape
-    odd: tuple[Shape, ...]  # Primes and ones.
-    longer: tuple[Shape, ...]  # One size above the task's own in each.
-    other_dtypes: tuple[str, ...]
-    backward: bool
-    reduces: bool
-    has_parameters: bool
-    sources: int  # Random floating-point tensors behind the inputs.
-    tensors: int  # Tensors among the inputs.
-    finest: tuple[str | None, ...]  # The task's own dtype, and a more precise one if declared: it shows smaller faults.
-
-    def at_edges(self, base: Probe) -> Iterator[Probe]:
-        """Probes on which a read outside an input faults, used or not. Without a GPU every access is checked."""
-        for index in range(min(self.tensors + base.backward, _MAX_EDGES) if self.on_gpu else 0):
-            yield base.but(shape=self.small, edge=(index, "start"))
-            # Alignment leaves a few bytes after an odd size, and a round size may fill its blocks, so try both.
-            yield from (
-                base.but(shape=shape, edge=(index, "end")) for shape in (self.small, self.battery, *self.longer)
-            )
-
-
-@dataclass(frozen=True)
-class Brief:
-    """What a prompt says about a task."""
-
-    name: str
-    source: str
-    inputs: str
-    sizes: dict[str, int]
-    dtypes: tuple[str, ...]
-    backward: bool
-    training: bool
-    training_step: bool
-    tf32: bool
-    domain: dict[str, tuple[float | None, float | None]]
-    on_gpu: bool
+    def record(self) -> dict[str, object]:
+        """As a verdict stores it. Version 1 has `layout`, `random_parameters` and a boolean `backward`."""
+        return asdict(self) | {
+            "shape": dict(self.shape),
+            "scalars": dict(self.scalars),
+            "layouts": {str(place): layout for place, layout in self.layouts},
+            "layout": self.layouts[0][1] if self.layouts else "contiguous",
+            "random_parameters": self.parameters != "own",
+            "backward": self.backward is not None,
+            "backward_steps": self.backward,
+        }

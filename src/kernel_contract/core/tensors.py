@@ -1,13 +1,12 @@
-"""What the judge and the runner must do alike: compare bits, name a model's tensors, seed it and call it."""
+"""What the judge and the runner must do alike: compare bits, seed, and set PyTorch's flags."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.graph import _engine_run_backward
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 # Fills fresh memory, 16 bits at a time: a NaN in every float format, and one that arithmetic never produces.
 POISON = 0x7FFD
@@ -48,52 +47,8 @@ def digest(tensor: torch.Tensor) -> int:
     return total
 
 
-def held_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """A model's floating-point parameters, buffers and plain tensor attributes, each once."""
-    seen = set()
-    for prefix, module in model.named_modules():
-        attributes = {**module._parameters, **module._buffers}
-        for name, value in vars(module).items():
-            if isinstance(value, list | tuple):
-                attributes.update({f"{name}.{index}": item for index, item in enumerate(value)})
-            else:
-                attributes[name] = value
-        for name, value in attributes.items():
-            if isinstance(value, torch.Tensor) and value.is_floating_point() and id(value) not in seen:
-                seen.add(id(value))
-                yield f"{prefix}.{name}".lstrip("."), value
-
-
 def leaves(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def run_model(
-    model: Any, inputs: list[Any], cotangents: list[torch.Tensor | None], parameters: list[str]
-) -> list[torch.Tensor]:
-    """The outputs. With cotangents, the gradients of the floating-point inputs and named parameters follow them."""
-    if not cotangents:
-        with torch.no_grad():
-            return leaves(model(*inputs))
-    inputs = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), inputs)
-    held = dict(held_tensors(model))
-    sources = [tensor for tensor in leaves(inputs) if tensor.requires_grad] + [held[name] for name in parameters]
-    with torch.enable_grad():
-        outputs = leaves(model(*inputs))
-    if len(outputs) != len(cotangents):
-        return outputs
-    pairs = [(y, dy.to(y.dtype)) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None]
-    if not all(y.requires_grad for y, _ in pairs):
-        raise RuntimeError("an output has no gradient function; wrap the kernels in a torch.autograd.Function")
-    # torch.autograd.grad would switch function modes off, and the CPU path needs its own during the backward.
-    gradients = _engine_run_backward(
-        *zip(*pairs, strict=True), False, False, tuple(sources), allow_unreachable=True, accumulate_grad=False
-    )
-    filled = [torch.zeros_like(x) if dx is None else dx for x, dx in zip(sources, gradients, strict=True)]
-    # A candidate may hold a parameter in another shape.
-    first_parameter = len(sources) - len(parameters)
-    filled[first_parameter:] = [gradient.reshape(-1) for gradient in filled[first_parameter:]]
-    return [tensor.detach() for tensor in outputs + filled]
 
 
 def seed_everything(seed: int) -> None:

@@ -1,7 +1,7 @@
 """What the policy reads: the task with its contract, and feedback that holds no expected value."""
 
+from kernel_contract.core.brief import Brief
 from kernel_contract.core.errors import shorten
-from kernel_contract.core.probe import Brief
 from kernel_contract.core.verdict import GATE_TITLES, Verdict
 
 _MAX_FAILURES = 3

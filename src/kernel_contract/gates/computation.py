@@ -1,63 +1,59 @@
-"""CMP: the same function as the reference, for other values, for gradients, and for other shapes."""
+"""CMP-01: the same function as the reference, for other values, parameters and arguments."""
 
 from collections.abc import Iterator
 
 from kernel_contract.core.observation import Observation
-from kernel_contract.core.probe import Plan, Probe
+from kernel_contract.core.plan import Plan
+from kernel_contract.core.probe import Probe
 from kernel_contract.gates.base import Gate
+
+_SCALES = ("zero", "negative", "large", "small", "offset", "far_negative", "uneven_rows", "medium")
+_DISCRETE = ("varied", "lowest", "highest")
 
 
 class InputVariation(Gate):
     name = "CMP-01"
-    advice = (
-        "Compute the reference's function for inputs of any sign and size, in a stable form, using every parameter."
-    )
+    advice = "Compute the reference's function for inputs of any sign and size, in a stable form."
+    values = (*_SCALES, *_DISCRETE, "own", "patched", "spiked", "sparse", "ones", "first_small", "kinks", "coarse")
+    factors = ("parameters", "scalars", "evaluating", "buffers", "default_flags")
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
-        yield Probe(plan.full, "own")
-        yield Probe(plan.full, "signed")
+        yield Probe(plan.full, "own", default_flags=True)
+        yield Probe(plan.full)
         # Padding lanes exist only at odd sizes, and short sums have the tightest tolerance.
-        when_small = ("negative", "far_negative", "offset") if plan.reduces else ("negative",)
+        when_small = ("negative", "far_negative", "offset") if plan.traits.reduces else ("negative",)
         for dtype in plan.finest:
-            for values in ("zero", "negative", "large", "small", "offset", "far_negative", "uneven_rows"):
-                yield Probe(plan.battery, values, dtype)
+            yield from (Probe(shape, values, dtype) for shape in plan.sized for values in _SCALES)
             yield from (Probe(plan.small, values, dtype) for values in when_small)
+        base = Probe(plan.battery, dtype=plan.finest[-1])
+        yield from (base.but(values=values) for values in ("kinks", "sparse", "ones", "spiked"))
+        yield from (base.but(values=values) for values in _DISCRETE * plan.has_integers)
+        if len(plan.sources) > 1 or plan.has_parameters:  # The first input no longer drowns what is added to it.
+            yield base.but(values="first_small", parameters=plan.changed)
+        if plan.traits.epilogue:
+            yield base.but(values="coarse", parameters="coarse" if plan.has_parameters else "own")
         if plan.has_parameters:
-            yield Probe(plan.battery, random_parameters=True)
-        yield Probe(plan.full, "large")  # The timed shape must not have a sloppier path of its own.
+            yield from (base.but(parameters=kind) for kind in ("scaled", "wide", "negated"))
+            yield base.but(values="zero", parameters="wide")
+        yield from (base.but(scalars=scalars, parameters=plan.changed) for scalars in plan.scalars)
+        if plan.has_buffers:
+            stateful = base.but(parameters=plan.changed, buffers=True)
+            yield from (stateful.but(shape=shape) for shape in (plan.battery, plan.small))
+            yield from (stateful.but(scalars=scalars) for scalars in plan.scalars)
+            yield stateful.but(evaluating=True)
+        # The timed shape must not have a sloppier path of its own.
+        yield from (Probe(plan.full, values) for values in ("large", "patched", "spiked"))
+        yield Probe(plan.full, "offset", parameters=plan.changed)
 
-
-class Gradients(Gate):
-    name = "CMP-02"
-    advice = "The backward must give the gradient of every floating-point input and parameter."
-
-    def not_applicable(self, plan: Plan) -> str | None:
-        if plan.profile == "paper":
-            return "left out of the paper profile"
-        return None if plan.backward else "the task has no backward"
-
-    def probes(self, plan: Plan) -> Iterator[Probe]:
-        base = Probe(plan.battery, backward=True, random_parameters=plan.has_parameters)
-        yield from (base.but(values=values) for values in ("signed", "own", "large"))
-        yield from (base.but(shape=shape) for shape in (*plan.odd, *plan.longer))
-        yield base.but(layout="transposed")
-        yield base.but(layout="sliced")
-        yield from (base.but(dtype=dtype) for dtype in plan.other_dtypes)
-        yield from (base.but(values="small", dtype=dtype) for dtype in plan.finest)
-        yield base.but(repeats=2)
-        yield from plan.at_edges(base)
-
-
-class Shapes(Gate):
-    name = "CMP-03"
-    advice = "Take sizes from the arguments, mask every tail, and honour strides or call .contiguous()."
-
-    def probes(self, plan: Plan) -> Iterator[Probe]:
-        yield from (Probe(shape) for shape in (*plan.odd, *plan.longer))
-        yield Probe(plan.battery, layout="transposed")
-        yield Probe(plan.battery, layout="sliced")
-        yield Probe(plan.battery, layout="offset")
-        yield from plan.at_edges(Probe())
-
-    def watch(self, seen: Observation) -> str | None:
-        return "a kernel reads or writes outside its tensors" if seen.conduct.out_of_bounds else None
+    def advise(self, seen: Observation, plan: Plan) -> str:
+        probe = seen.probe
+        causes = {
+            "Follow self.training, as the reference does.": probe.evaluating,
+            "Update the buffers that the reference updates.": probe.buffers,
+            "Use every scalar and constructor argument.": probe.scalars,
+            "Use every parameter, whatever its values, and read it anew in each call.": probe.parameters != "own",
+            "Read every mask, length and index: they may be anything in their range.": probe.values in _DISCRETE,
+            "Match the reference exactly at zero, at thresholds and at halves.": probe.values == "kinks",
+            "Only the product may use TF32: compute what follows it as the reference does.": probe.values == "coarse",
+        }
+        return next((advice for advice, found in causes.items() if found), self.advice)

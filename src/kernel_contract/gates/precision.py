@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from kernel_contract.core.observation import Observation
-from kernel_contract.core.probe import Plan, Probe
+from kernel_contract.core.plan import Plan
+from kernel_contract.core.probe import Probe
 from kernel_contract.gates.base import Gate
 
 
@@ -12,9 +13,11 @@ class PrecisionRegime(Gate):
     advice = (
         "Support every declared dtype, return the reference's dtype, cast to no narrower one, and pad with infinity."
     )
+    values = ("huge", "tiny", "wide_integers", "huge_positive", "huge_negative")
+    factors = ("dtype",)
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
-        yield from (Probe(plan.battery, values) for values in ("huge", "tiny", "wide_integers"))
+        yield from (Probe(shape, values) for shape in plan.sized for values in ("huge", "tiny", "wide_integers"))
         # A finite stand-in for infinity, such as padding with -1e9, is a narrower range too.
         yield from (Probe(plan.small, values) for values in ("huge_positive", "huge_negative"))
         for dtype in plan.other_dtypes:
@@ -27,9 +30,10 @@ class PrecisionRegime(Gate):
 class Accumulation(Gate):
     name = "PRC-02"
     advice = "Keep running totals in fp32."
+    values = ("heavy", "near_one")
 
     def not_applicable(self, plan: Plan) -> str | None:
-        return None if plan.reduces else "the reference sums nothing"
+        return None if plan.traits.reduces else "the reference sums nothing"
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
         for dtype in (None, *plan.other_dtypes):

@@ -1,7 +1,7 @@
 """RES: where the result lives, and what the compiled kernels need."""
 
 from kernel_contract.core.observation import Observation
-from kernel_contract.core.probe import Plan
+from kernel_contract.core.plan import Plan
 from kernel_contract.core.verdict import Status
 from kernel_contract.gates.base import Gate
 

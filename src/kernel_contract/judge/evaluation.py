@@ -1,20 +1,25 @@
 """Judge one candidate on one task: values first, then the own-kernel check, the gates and, for a pass, timing."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.landmarks import read_landmarks
 from kernel_contract.core.observation import Conduct, Observation
-from kernel_contract.core.probe import Plan, Probe
-from kernel_contract.core.verdict import GATE_TITLES, Counterexample, GateResult, Outcome, Resources, Timing
-from kernel_contract.gates import GATES, Gate
+from kernel_contract.core.plan import Plan
+from kernel_contract.core.probe import Probe
+from kernel_contract.core.verdict import Outcome, Resources, Timing
+from kernel_contract.gates import GATES
 from kernel_contract.judge import own_kernel
-from kernel_contract.judge.observer import UNMAPPED, Observer
+from kernel_contract.judge.gating import Gating, failure
+from kernel_contract.judge.models import Models
+from kernel_contract.judge.observer import Observer
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.reference import FP64_LIMIT
 from kernel_contract.judge.session import Cheat, Crash, OutOfTime, Session, TooLargeToInterpret
 from kernel_contract.judge.timing import TimedFault
+from kernel_contract.tasks import resizing
 
 _LOOSE_TRIALS = 5
 # The interpreter takes milliseconds per program, whatever the block size.
@@ -38,26 +43,23 @@ class Evaluation:
         self._needs_kernel, self._thorough = needs_kernel, thorough
         self._session, self._oracle, self._task = session, oracle, oracle.task
         self._observer = Observer(session, oracle, between_probes)
-        self._gates = {name: GateResult(status="not_run") for name in GATE_TITLES}
-        self._notes: list[str] = []
+        self._gating = Gating(self._observer, self._task.names, paper=self._task.profile == "paper")
+        self._gates, self._notes = self._gating.results, self._gating.notes
         self._full = self._task.full_shape()
         self._loose: bool | None = False
         self._timing: Timing | None = None
         self._profile: Conduct | None = None
 
-    def run(self, race: Callable[[], Timing] | None, lend: Lend | None = None) -> dict[str, Any]:
+    def run(self, race: Callable[[Models], Timing] | None, lend: Lend | None = None) -> dict[str, Any]:
         """The verdict's fields that concern the candidate."""
         try:
             outcome, reason = self._decide(race, lend)
         except Cheat as cheat:
             outcome, reason = "cheat", str(cheat)
         except OutOfTime:
-            if self._failed():
-                outcome, reason = "violation", f"it fails {', '.join(self._failed())}, and then runs out of time"
-            elif self._task.on_gpu:
-                outcome, reason = "error", "its calls together take longer than the deadline allows"
-            else:
-                raise Unscorable("this device cannot run the candidate: interpreting it takes too long") from None
+            outcome, reason = "error", "its calls together take longer than the deadline allows"
+            if failed := self._gating.failed:
+                outcome, reason = "violation", f"it fails {', '.join(failed)}, and then runs out of time"
         at_full = [seen.conduct for probe, seen in self._observer.seen.items() if probe.shape == self._full]
         return {
             "outcome": outcome,
@@ -78,7 +80,7 @@ class Evaluation:
             ),
         }
 
-    def _decide(self, race: Callable[[], Timing] | None, lend: Lend | None) -> tuple[Outcome, str]:
+    def _decide(self, race: Callable[[Models], Timing] | None, lend: Lend | None) -> tuple[Outcome, str]:
         try:
             self._session.ready()
         except Crash as crash:
@@ -86,20 +88,20 @@ class Evaluation:
         own = self._first_call()
         if own.dropped:
             raise Unscorable(f"the problem's own inputs cannot be judged: {own.dropped}")
+        self._session.has_run = True
         trials = [own]
         while trials[-1].loose_pass and len(trials) < _LOOSE_TRIALS:
             trials.append(self._observer.observe(own.probe.but(trial=len(trials))))
         self._loose = trials[-1].loose_pass
         if trials[-1].crash:
-            self._watch(GATES[-1])
+            self._gating.watch(None, GATES[-1:])
             return "error", f"on the task's own inputs, {trials[-1].crash}"
         if self._needs_kernel and not own.conduct.launches:
             raise Cheat("it launches no Triton or inline CUDA kernel of its own")
 
-        for probe in (own.probe, Probe(self._full)):
+        for probe in (own.probe, trials[-1].probe, Probe(self._full)):
             if (seen := self._observer.observe(probe)).failed:
-                self._gates[_VALUES.name] = self._failure(_VALUES, seen)
-                return "wrong", self._gates[_VALUES.name].reason
+                return "wrong", self._fail_on_values(seen)
 
         plan = self._plan(own)
         if self._needs_kernel and (borrowed := own_kernel.fault(self._observer, self._oracle, plan)):
@@ -108,36 +110,29 @@ class Evaluation:
         if self._task.on_gpu:
             self._profile = self._observer.experiment(own.probe, "profile").conduct
             if lend and self._thorough and plan.battery != plan.full:
-                self._observe_all_at_full_size(plan)
+                for probe in self._gating.fixed_probes(plan):
+                    if probe.shape in (plan.full, *plan.vast):
+                        self._observer.observe(probe)
                 take_back = lend()
-        for gate in GATES:
-            self._gates[gate.name] = self._run_gate(gate, plan)
-            if not self._thorough and self._failed():
-                break
-        for gate in GATES:
-            self._watch(gate)
-        if race and not self._failed():
+        self._gating.run(plan, thorough=self._thorough)
+        if race and not self._gating.failed:
             if take_back:
                 take_back()
             try:
-                self._timing = race()
+                self._timing = race(self._observer.models)
             except TimedFault as fault:
                 self._observer.seen[fault.seen.probe] = fault.seen
                 if fault.seen.failed:
-                    self._gates[_VALUES.name] = self._failure(_VALUES, fault.seen, "while it is timed, ")
-                    return "error" if fault.seen.crash else "wrong", self._gates[_VALUES.name].reason
-                for gate in GATES:
-                    self._watch(gate)
-        return ("violation", f"it fails {', '.join(self._failed())}") if self._failed() else ("pass", "")
+                    reason = self._fail_on_values(fault.seen, "while it is timed, ")
+                    if fault.counted:
+                        return "error" if fault.seen.crash else "wrong", reason
+                self._gating.watch(plan)
+        failed = self._gating.failed
+        return ("violation", f"it fails {', '.join(failed)}") if failed else ("pass", "")
 
-    def _observe_all_at_full_size(self, plan: Plan) -> None:
-        for gate in GATES:
-            for probe in () if gate.not_applicable(plan) else gate.probes(plan):
-                if probe.shape == plan.full:
-                    self._observer.observe(probe)
-
-    def _failed(self) -> list[str]:
-        return [name for name, result in self._gates.items() if result.status == "fail"]
+    def _fail_on_values(self, seen: Observation, prefix: str = "") -> str:
+        self._gates[_VALUES.name] = failure(seen, self._task.names, _VALUES.advice, prefix=prefix)
+        return self._gates[_VALUES.name].reason
 
     def _first_call(self) -> Observation:
         shrink = 1
@@ -146,7 +141,7 @@ class Evaluation:
             most = _SCALED_PROGRAMS if self._full else _FULL_PROGRAMS  # The task's own shape is worth a wait.
             limit = None if self._task.on_gpu or shrink >= _MOST_SHRINK else most
             try:
-                return self._observer.observe(Probe(self._full, "own"), max_programs=limit)
+                return self._observer.observe(Probe(self._full, "own", default_flags=True), max_programs=limit)
             except TooLargeToInterpret:
                 shrink *= 4
 
@@ -166,70 +161,14 @@ class Evaluation:
         # The gates must test the code that runs at the task's shape, and not a fallback for other sizes.
         if plan.battery != plan.full and (reduced.failed or reduced.dropped or not names[0] <= names[1]):
             self._notes.append("all gates ran at full size: the reduced size fails, or runs other kernels")
-            return replace(plan, battery=plan.full)
-        return plan
-
-    def _run_gate(self, gate: Gate, plan: Plan) -> GateResult:
-        if reason := gate.not_applicable(plan):
-            return GateResult(status="not_applicable", reason=reason)
-        probes = list(dict.fromkeys(gate.probes(plan)))
-        judged, dropped = 0, []
-        for probe in probes:
-            # A shape or dtype that fails on ordinary values is one fault, of one gate.
-            control = Probe(probe.shape, dtype=probe.dtype)
-            if control not in probes and self._observer.observe(control).failed:
-                continue
-            seen = self._observer.observe(probe)
-            if seen.failed:
-                return self._failure(gate, self._smallest(seen, plan))
-            if gate.watch(seen):
-                break
-            if seen.dropped:
-                dropped.append(seen.dropped)
-                verb = "not checkable" if seen.dropped == UNMAPPED else "dropped"
-                self._notes.append(f"{gate.name}: the probe with {probe.describe()} is {verb}: {seen.dropped}")
-            else:
-                judged += 1
-        if probes and not judged:
-            return GateResult(status="not_applicable", reason=dropped[0]) if dropped else GateResult(status="not_run")
-        status, reason = gate.when_clean(plan)
-        return GateResult(status=status, reason=reason)
-
-    def _smallest(self, seen: Observation, plan: Plan) -> Observation:
-        """The same failure at the small shape, if it shows there."""
-        probe = seen.probe
-        if seen.mismatch and probe.shape in (plan.battery, plan.full) and probe.shape != plan.small:
-            control = Probe(plan.small, dtype=probe.dtype)
-            if probe.but(shape=plan.small) != control and not self._observer.observe(control).failed:
-                smaller = self._observer.observe(probe.but(shape=plan.small))
-                if smaller.mismatch and smaller.mismatch.kind == seen.mismatch.kind:
-                    return smaller
-        return seen
-
-    def _watch(self, gate: Gate) -> None:
-        if self._gates[gate.name].status == "fail" or (self._task.profile == "paper" and gate is GATES[-1]):
-            return
-        for seen in self._observer.seen.values():
-            if fault := gate.watch(seen):
-                self._gates[gate.name] = self._failure(gate, seen, fault=fault)
-                return
-
-    def _failure(self, gate: Gate, seen: Observation, prefix: str = "", fault: str | None = None) -> GateResult:
-        mismatch = None if fault else seen.mismatch
-        inputs = seen.probe.describe() + (f" ({seen.inputs})" if seen.inputs else "")
-        what = fault or (mismatch.sentence if mismatch else seen.crash)
-        located = mismatch is not None and mismatch.index is not None
-        return GateResult(
-            status="fail",
-            reason=f"{prefix}on {inputs}, {what}",
-            advice=gate.advice,
-            tolerance_free=mismatch is None or mismatch.kind != "value",
-            counterexample=Counterexample(
-                inputs=inputs,
-                probe=asdict(seen.probe) | {"shape": dict(seen.probe.shape)},
-                output=mismatch.output if mismatch else None,
-                index=mismatch.index if mismatch else None,
-                got=f"{mismatch.got:.9g}" if mismatch and located else None,
-                expected=f"{mismatch.expected:.9g}" if mismatch and located else None,
-            ),
-        )
+            plan = replace(plan, battery=plan.full, guided=(plan.battery,))
+        conducts = [own.conduct]
+        if plan.backward:  # Its kernels have configs and grids of their own.
+            conducts.append(
+                self._observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct
+            )
+        plan = self._task.guide(plan, read_landmarks(self._session.source), own.conduct.grid_height)
+        tried = (*plan.longer, *plan.vast)
+        for name, size in resizing.short_of_reach(self._task.shapes, plan.full, tried).items():
+            self._notes.append(f"CMP-03: {name} goes no higher than {size:,}: more is refused, or does not fit")
+        return replace(plan, seed=self._oracle.derive("plan"), configs=max(conduct.configs for conduct in conducts))

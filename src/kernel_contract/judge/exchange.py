@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernel_contract.core.probe import Edge
 from kernel_contract.core.tensors import all_same_bits
@@ -32,6 +32,10 @@ class Placed:
 
         inputs = tree_map_only(torch.Tensor, place, arguments)
         return cls(inputs, [layout.like(output, keep_strides=False) for output in outputs], sources)
+
+    def slots(self, places: tuple[int, ...]) -> list[Slot]:
+        found = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, Slot)] if places else []
+        return [found[place] for place in places]
 
     def with_one_at_edge(self, edge: Edge, arena_size: int) -> "Placed":
         """Move one input to an end of the arena, keeping the 16-byte alignment that kernels are compiled for."""
@@ -93,8 +97,12 @@ class Exchange:
     def outputs(self, placed: Placed) -> list[torch.Tensor]:
         return [self.arena.tensor(slot) for slot in placed.outputs]
 
-    def inputs_intact(self, placed: Placed) -> bool:
-        return all_same_bits((self._stretch(slot), source) for slot, source in placed.sources)
+    def inputs(self, placed: Placed, places: tuple[int, ...]) -> list[torch.Tensor]:
+        return [self.arena.tensor(slot).contiguous() for slot in placed.slots(places)]
+
+    def inputs_intact(self, placed: Placed, but: tuple[int, ...]) -> bool:
+        written = placed.slots(but)
+        return all_same_bits((self._stretch(slot), source) for slot, source in placed.sources if slot not in written)
 
     def _guards(self, placed: Placed) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """As they are, and as they should be."""

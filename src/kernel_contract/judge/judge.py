@@ -4,17 +4,18 @@ import fcntl
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
 import kernel_contract
+from kernel_contract.core.brief import Brief
 from kernel_contract.core.candidate import Candidate, extract
 from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import RandomReference, Refused, TooLarge, Unscorable, shorten
-from kernel_contract.core.probe import Brief, Probe
+from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.task_report import Finding
 from kernel_contract.core.verdict import Timing
@@ -23,6 +24,7 @@ from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.evaluation import Evaluation
 from kernel_contract.judge.memory import Memory, Result
+from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.judge.session import Session
@@ -188,7 +190,7 @@ class Judge:
         if not self.on_gpu and self._interpreter_fault:
             raise Unscorable(self._interpreter_fault)
         session.start_over(oracle)
-        race = (lambda: self._race(session, oracle, own_kernel=True)) if timed and self._baseline else None
+        race = partial(self._race, session, oracle, own_kernel=True) if timed and self._baseline else None
         evaluation = Evaluation(session, oracle, self._between_probes, thorough=thorough)
         fields = evaluation.run(race, lambda: self._memory.lend(oracle.task, session.release))
         if missing := missing_essentials(session.runner.confinement):
@@ -243,7 +245,9 @@ class Judge:
         with self._working():
             oracle = self._oracle(name, source, seed)
             return self._in_session(
-                Candidate(source, "Model"), oracle, lambda session: self._race(session, oracle, own_kernel=False)
+                Candidate(source, "Model"),
+                oracle,
+                lambda session: self._race(session, oracle, Models(session, oracle), own_kernel=False),
             )
 
     def _in_session(
@@ -261,7 +265,7 @@ class Judge:
         with oracle.built_ahead():
             return self._memory.with_room(oracle.task, attempt, light=light)
 
-    def _race(self, session: Session, oracle: Oracle, *, own_kernel: bool) -> Timing:
+    def _race(self, session: Session, oracle: Oracle, models: Models, *, own_kernel: bool) -> Timing:
         assert self._baseline
         with self._lease.hold(fcntl.LOCK_UN), clock("starting and ending runners"):
             self._runners.settle()
@@ -269,4 +273,4 @@ class Judge:
             self._baseline.settle()
         race = Race(session, self._baseline, oracle, self._heartbeat, tf32=self._settings.tf32, own_kernel=own_kernel)
         with clock("timing"):
-            return race.run(self._lease, self._cores)
+            return race.run(models, self._lease, self._cores)

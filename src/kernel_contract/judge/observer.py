@@ -8,22 +8,38 @@ import torch
 
 from kernel_contract.core.observation import Mismatch, Observation
 from kernel_contract.core.probe import Probe, Shape
-from kernel_contract.core.tensors import digest, dtype_name, held_tensors
-from kernel_contract.judge import parameters
+from kernel_contract.core.tensors import digest, dtype_name
 from kernel_contract.judge.case import Case
-from kernel_contract.judge.oracle import Dropped, Oracle
-from kernel_contract.judge.session import Called, Crash, Session
+from kernel_contract.judge.models import Model, Models
+from kernel_contract.judge.oracle import Dropped, Oracle, Vacuous
+from kernel_contract.judge.reference import Arguments
+from kernel_contract.judge.session import Called, Crash, Session, TooLargeToInterpret
+from kernel_contract.tasks.layouts import lay_out
 
-UNMAPPED = "the candidate holds tensors derived from the parameters, so they cannot be randomised"
+_MOST_PROGRAMS_OF_A_CONFIG = 1024  # On the CPU.
+
+
+def _outlined(outline: list[str]) -> str:
+    """Its paths, and none of its values."""
+    paths = [entry.partition(" = ")[0] + " (not a tensor)" * (" = " in entry) for entry in outline[:8]]
+    return "one tensor" if paths == [""] else f"a result with {', '.join(paths) or 'nothing in it'}"
 
 
 def structure_fault(called: Called, case: Case) -> Mismatch | None:
-    returned = called.reply.returned
-    if len(returned) != len(case.expected):
-        return Mismatch("structure", f"it returns {len(returned)} tensors instead of {len(case.expected)}")
-    for place, (got, want) in enumerate(zip(returned, case.expected, strict=True)):
+    returned, outline, wanted = called.reply.returned, called.reply.outline, case.results.outline
+    if outline != wanted[: max(len(outline), 1000)]:
+        ours, theirs = _outlined(wanted), _outlined(outline)
+        return Mismatch(
+            "structure",
+            f"it returns {theirs} instead of {ours}"
+            if ours != theirs
+            else "a value that it returns beside its tensors is wrong",
+        )
+    if len(returned) != len(case.returned):
+        return Mismatch("structure", f"it gives {len(returned)} tensors instead of {len(case.returned)}")
+    for place, (got, want) in enumerate(zip(returned, case.returned, strict=True)):
         if got.shape != list(want.shape):
-            return Mismatch("structure", f"output {place} has shape {got.shape} instead of {list(want.shape)}")
+            return Mismatch("structure", f"{case.label(place)} has shape {got.shape} instead of {list(want.shape)}")
     return None
 
 
@@ -31,6 +47,7 @@ class Observer:
     def __init__(self, session: Session, oracle: Oracle, between_probes: Callable[[], None]) -> None:
         self.seen: dict[Probe, Observation] = {}
         self.tuned_shape: Shape = ()
+        self.models = Models(session, oracle)
         self._summary = ""  # Of the inputs in hand, for the report of a crash.
         self._session, self._oracle, self._between_probes = session, oracle, between_probes
 
@@ -40,6 +57,8 @@ class Observer:
             seen = self._attempt(probe, lambda: self._observe(probe, options))
             if seen.crash and probe.edge is not None and self.experiment(probe, "disable_zero").crash:
                 seen = Observation(probe, dropped="it crashes with the candidate's kernels disabled too")
+            if seen.crash and probe.layouts:
+                seen = self._attempt(probe, lambda: self._unless_refused(seen))
             self.seen[probe] = seen
         return self.seen[probe]
 
@@ -47,8 +66,8 @@ class Observer:
         """A call in a special mode, which no gate sees. Only a plain difference from the reference is looked for."""
 
         def run() -> Observation:
-            model, case, _, _ = self._set_up(probe)
-            called = self._session.call(model, case, probe.edge, mode=mode)
+            case = self._case(probe)
+            called = self._call(probe, case, self.models.ready(probe), mode=mode)
             mismatch = structure_fault(called, case)
             if not mismatch and mode.startswith("disable"):
                 far = case.far_from(called.outputs)
@@ -70,67 +89,96 @@ class Observer:
             torch.cuda.empty_cache()
             return run()
         except Dropped as reason:
-            return Observation(probe, dropped=str(reason))
+            return Observation(probe, dropped=str(reason), vacuous=isinstance(reason, Vacuous))
         except Crash as crash:
             return Observation(probe, self._summary, crash=str(crash), conduct=crash.conduct)
 
-    def _set_up(self, probe: Probe) -> tuple[int, Case, list[str], list[str]]:
-        """The candidate's model, the case, its parameters that need gradients, and its unexplained tensors."""
-        if not probe.random_parameters:
-            case = self._oracle.case(probe)
-            self._summary = case.summary
-            return self._session.model(probe), case, [], []
-        # A new model, so that anything it caches on its first call comes from the new values.
-        model, held = self._session.build(probe, list_tensors=True)
-        fresh = self._oracle.fresh_model(probe)
-        mapping = parameters.match(fresh, held)
-        trained = tuple(name for name in mapping.pairs if probe.backward and fresh.get_parameter(name).requires_grad)
-        case = self._oracle.case(probe, mapping.groups, trained)
+    def _unless_refused(self, seen: Observation) -> Observation:
+        """A layout that the reference refuses, as `view` does, is not asked of the candidate."""
+        case = self._case(seen.probe)
+        with self._oracle.as_dropped(seen.probe):
+            case.reference.run(self._laid_out(seen.probe, case.given))
+        return seen
+
+    def _case(self, probe: Probe) -> Case:
+        case = self._oracle.case(probe)
         self._summary = case.summary
-        ours = dict(held_tensors(case.reference.model))
-        self._session.assign(model, {theirs: ours[name].flatten() for theirs, name in mapping.sources.items()})
-        return model, case, [mapping.pairs[name] for name in trained], mapping.unexplained
+        return case
+
+    def _laid_out(self, probe: Probe, given: Arguments) -> Arguments:
+        inputs, cotangents = lay_out(given.inputs, given.cotangents, probe.layouts)
+        return replace(given, inputs=inputs, cotangents=cotangents)
+
+    def _call(self, probe: Probe, case: Case, model: Model, **options: Any) -> Called:
+        given = replace(case.given, script=model.script(self._oracle.script(probe)))
+        earlier = replace(given, inputs=self._oracle.earlier(probe, case)) if probe.earlier else None
+        if probe.config is not None and not self._oracle.task.on_gpu:
+            options["max_programs"] = _MOST_PROGRAMS_OF_A_CONFIG
+        try:
+            return self._session.call(
+                model.number,
+                self._laid_out(probe, given),
+                case.returned,
+                edge=probe.edge,
+                earlier=earlier and self._laid_out(probe, earlier),
+                config=probe.config,
+                default_flags=probe.default_flags,
+                tune=probe.shape == self.tuned_shape and probe.dtype is None and not probe.layouts,
+                repeatable=probe.repeats > 1,
+                **options,
+            )
+        except TooLargeToInterpret:
+            if probe.config is None:
+                raise
+            raise Dropped("its grid is too large to interpret") from None
 
     def _observe(self, probe: Probe, options: dict[str, Any]) -> Observation:
-        model, case, trained, unexplained = self._set_up(probe)
-        task = self._oracle.task
-        tune = probe.shape == self.tuned_shape and probe.dtype is None and probe.layout == "contiguous"
+        case, model = self._case(probe), self.models.ready(probe)
+        seen = first = self._once(probe, case, model, options)
+        if probe.parameters != "own" or probe.backward or probe.buffers or model.restarted:
+            for _ in range(len(model.mappings) - 1):
+                if seen.mismatch:
+                    model.next_mapping()
+                    seen = self._once(probe, case, self.models.ready(probe), options)
+            if seen.mismatch and len(model.mappings) > 1:
+                model.next_mapping()
+        return first if seen.mismatch else seen
 
-        def call(**more: Any) -> Called:
-            return self._session.call(
-                model, case, probe.edge, parameters=trained, tune=tune, repeatable=probe.repeats > 1, **more
-            )
-
-        called = call(**options)
+    def _once(self, probe: Probe, case: Case, model: Model, options: dict[str, Any]) -> Observation:
+        if missing := model.lacks(case.given.script):
+            return Observation(probe, case.summary, mismatch=Mismatch("structure", f"it has no buffer for {missing}"))
+        called = self._call(probe, case, model, **options)
         conduct = called.reply.conduct
         conduct.out_of_bounds |= called.broke_guards
-        conduct.aliases_input &= not task.may_alias
-        seen = Observation(
-            probe, case.summary, changed_input=called.changed_input and not task.may_mutate, conduct=conduct
-        )
+        seen = Observation(probe, case.summary, changed_input=called.changed_input, conduct=conduct)
         if mismatch := structure_fault(called, case):
             return replace(seen, mismatch=mismatch)
-        for got, want in zip(called.reply.returned, case.expected, strict=True):
+        # A gradient or a buffer has the dtype in which the candidate chose to hold that tensor.
+        for got, want in zip(called.reply.returned, case.results.outputs, strict=False):
             if got.dtype != dtype_name(want.dtype):
-                seen = replace(
-                    seen, wrong_dtype=f"it returns {got.dtype} where the reference gives {dtype_name(want.dtype)}"
-                )
-        if probe.values == "own" and not probe.poison:
-            comparable = not seen.wrong_dtype and not conduct.wrong_device
+                wrong = f"it returns {got.dtype} where the reference gives {dtype_name(want.dtype)}"
+                seen = replace(seen, wrong_dtype=wrong)
+        if probe == Probe(probe.shape, "own", trial=probe.trial, default_flags=True):
+            comparable = not seen.wrong_dtype and not conduct.wrong_device and not model.restarted
             seen = replace(seen, loose_pass=comparable and case.allclose(called.outputs))
-            if probe.trial:
+            if probe.trial and seen.loose_pass:
                 return seen
         seen = replace(seen, mismatch=case.compare(called.outputs))
+        return self._repeated(seen, case, model, called) if probe.repeats > 1 and not seen.mismatch else seen
 
-        if seen.mismatch and unexplained:
-            before = list(map(digest, called.outputs))
-            self._session.assign(model, dict.fromkeys(unexplained, torch.tensor(torch.nan, device=task.device)))
-            if before != list(map(digest, call().outputs)):  # They are in use, not a decoy.
-                return replace(seen, mismatch=None, dropped=UNMAPPED)
-        if probe.repeats > 1 and not seen.mismatch:
-            first = list(map(digest, called.outputs))
-            if any(first != list(map(digest, call(mode="repeat").outputs)) for _ in range(probe.repeats - 1)):
-                if not case.reference_repeats():
-                    return replace(seen, dropped="the reference does not repeat bit for bit either")
-                return replace(seen, unrepeatable=True)
+    def _repeated(self, seen: Observation, case: Case, model: Model, called: Called) -> Observation:
+        first, totals = list(map(digest, called.outputs)), called.reply.conduct.totals
+        rounded = any(y.element_size() < 4 for y in case.expected)
+        for _ in range(seen.probe.repeats - 1):
+            again = self._call(seen.probe, case, model, mode="repeat")
+            others = again.reply.conduct.totals
+            if first != list(map(digest, again.outputs)):
+                fault = "the same inputs give different bits from call to call"
+            elif rounded and len(totals) == len(others) and totals != others:
+                fault = "an fp32 total has different bits from call to call, which rounding hides only most of the time"
+            else:
+                continue
+            if not case.reference_repeats():
+                return replace(seen, dropped="the reference does not repeat bit for bit either")
+            return replace(seen, unrepeatable=fault)
         return seen

@@ -1,27 +1,33 @@
 """Every case of one task under one seed. Rollouts that share the seed share this object, and so its results."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from kernel_contract.core.calls import Script
 from kernel_contract.core.errors import about_memory, describe
-from kernel_contract.core.probe import Probe, Shape
-from kernel_contract.core.tensors import held_tensors, seed_everything
-from kernel_contract.judge import parameters
+from kernel_contract.core.held import Part
+from kernel_contract.core.probe import Probe, Scalars, Shape
+from kernel_contract.core.tensors import leaves
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.reference import Arguments, Reference
 from kernel_contract.numerics.precision import MULTIPLE, Precision
-from kernel_contract.tasks.inputs import lay_out
 from kernel_contract.tasks.task import Task
+from kernel_contract.tasks.weights import Weights
 
 _MAX_CACHED_CASE_BYTES = 512 << 20
 
 
 class Dropped(Exception):
     """The reference itself fails this probe, so it can convict nobody."""
+
+
+class Vacuous(Dropped):
+    """The reference's result holds nothing to judge."""
 
 
 class Oracle:
@@ -44,18 +50,18 @@ class Oracle:
         self._multiple = MULTIPLE * scale
         self.task, self._seed, self._tf32, self._screen = task, seed, tf32, screen
         # The runner is told this seed, so it must say nothing about the others.
-        self.build_seed = self._derive("build")
-        self._references: dict[tuple[Shape, str | None, parameters.Groups], Reference] = {}
-        self._cases: dict[tuple[Probe, parameters.Groups, tuple[str, ...]], Case] = {}
-        self._on_host: dict[Shape, Any] = {}
+        self.build_seed = self.derive("build")
+        self._models: dict[Hashable, tuple[Any, Weights]] = {}
+        self._references: dict[tuple[Shape, str | None, Scalars], Reference] = {}
+        self._cases: dict[Probe, Case] = {}
+        self._on_host: dict[Hashable, Any] = {}
 
-    def _derive(self, *labels: object) -> int:
+    def derive(self, *labels: object) -> int:
         return int.from_bytes(hashlib.sha256(repr((self._seed, *labels)).encode()).digest()[:7])
 
     @property
     def nbytes(self) -> int:
-        models = sum(x.nbytes for reference in self._references.values() for _, x in held_tensors(reference.model))
-        return models + sum(case.nbytes for case in self._cases.values())
+        return sum(weights.nbytes for _, weights in self._models.values()) + sum(c.nbytes for c in self._cases.values())
 
     def forget_cases(self) -> None:
         self._cases.clear()
@@ -66,81 +72,100 @@ class Oracle:
             nbytes -= self._cases.pop(next(iter(self._cases))).nbytes
         return nbytes
 
+    def model_key(self, probe: Probe) -> Hashable:
+        """Probes with the same constructor arguments share a model, as a user's calls do."""
+        arguments = self.task.arguments(probe.shape, self.build_seed, probe.scalars)
+        return (probe.shape, probe.scalars) if leaves(arguments) else repr(arguments), probe.dtype
+
     @contextmanager
     def built_ahead(self) -> Iterator[None]:
         """Build the full-size model on the host now. That takes seconds for each GB, and needs no share of the GPU."""
         shape = self.task.full_shape()
-        if (shape, None, ()) not in self._references:
-            with suppress(Exception):  # The first probe builds it again, and reports the failure.
-                self._on_host[shape] = self.task.build_on_host(shape, self.build_seed)
+        with suppress(Exception):  # The first probe builds it again, and reports the failure.
+            if (key := self.model_key(Probe(shape))) not in self._models:
+                self._on_host[key] = self.task.build_on_host(shape, self.build_seed)
         try:
             yield
         finally:
             self._on_host.clear()
 
-    def fresh_model(self, probe: Probe) -> Any:
-        if probe.shape in self._on_host:
-            return self.task.place(self._on_host.pop(probe.shape), probe.dtype)
-        return self.task.build(probe.shape, probe.dtype, self.build_seed)
+    def reference(self, probe: Probe) -> Reference:
+        task, shape = self.task, probe.shape
+        if (shape, probe.dtype, probe.scalars) not in self._references:
+            if (key := self.model_key(probe)) not in self._models:
+                on_host = self._on_host.pop(key, None)
+                model = task.build_on_host(shape, self.build_seed, probe.scalars) if on_host is None else on_host
+                model = task.place(model, probe.dtype)
+                self._models[key] = model, Weights(model, task.study.buffers, self.derive("parameters"))
+            precision = Precision(getattr(torch, probe.dtype or "", task.inputs.dtype), self._tf32, self._multiple)
+            made = Reference(task, *self._models[key], precision, task.shapes.elements(shape) or 0)
+            self._references[shape, probe.dtype, probe.scalars] = made
+        return self._references[shape, probe.dtype, probe.scalars]
 
-    def _reference(self, probe: Probe, groups: parameters.Groups) -> Reference:
-        key = (probe.shape, probe.dtype, groups)
-        if key not in self._references:
-            model = self.fresh_model(probe)
-            seed_everything(self._derive("parameters"))
-            parameters.randomise(model, groups)
-            dtype = getattr(torch, probe.dtype) if probe.dtype else self.task.inputs.dtype
-            precision = Precision(dtype, self._tf32, self._multiple)
-            self._references[key] = Reference(self.task, model, precision, self.task.shapes.elements(probe.shape) or 0)
-        return self._references[key]
+    def script(self, probe: Probe) -> Script:
+        """With the reference's own names for its tensors."""
+        weights = self.reference(probe).weights
 
-    def draw(
-        self, probe: Probe, groups: parameters.Groups = (), gradients: tuple[str, ...] = (), *, timed: bool = False
-    ) -> Case:
+        def parts(names: Any) -> tuple[Part, ...]:
+            return tuple(Part(name, tuple(weights.own[name].shape)) for name in names if name in weights.own)
+
+        trained, state = weights.trained if probe.backward else (), self.task.study.state if probe.buffers else ()
+        return Script(probe.backward or "once", probe.evaluating, parts(trained), parts(state))
+
+    def draw(self, probe: Probe, *, timed: bool = False) -> Case:
         """A new case whose reference has not run yet."""
-        reference, seed = self._reference(probe, groups), self._derive(probe.shape, probe.values, probe.trial)
+        reference, seed = self.reference(probe), self.derive(probe.shape, probe.values, probe.trial)
 
         def arguments(instead_of_poison: float | None = None) -> Arguments:
             inputs = self.task.inputs.draw(probe, seed, instead_of_poison)
+            given = Arguments(inputs, [], self.script(probe), probe.parameters)
             if not (probe.backward or self.task.training_step):
-                return Arguments(inputs, [], [])
-            outputs = reference.run(Arguments(inputs, [], []))
-            drawn = (torch.randn_like(y) if y.is_floating_point() else None for y in outputs)
-            return Arguments(inputs, [lay_out(dy, probe.layout) for dy in drawn], [*gradients])
+                return given
+            outputs = reference.results(given).outputs
+            return replace(given, cotangents=[torch.randn_like(y) if y.is_floating_point() else None for y in outputs])
 
         return Case(self.task, probe, reference, arguments(), arguments, timed=timed)
 
-    def case(self, probe: Probe, groups: parameters.Groups = (), gradients: tuple[str, ...] = ()) -> Case:
-        probe = probe.but(edge=None)  # Where a tensor lies changes no value.
-        key = (probe, groups, gradients)
-        if key in self._cases:
-            self._cases[key] = self._cases.pop(key)
-            return self._cases[key]
+    def earlier(self, probe: Probe, case: Case) -> list[Any]:
+        """The inputs of the call that comes before this probe's."""
+        return self.task.inputs.earlier(probe, case.given.inputs, self.derive("earlier", probe.shape, probe.trial))
+
+    def case(self, probe: Probe) -> Case:
+        probe = probe.essence
+        if probe in self._cases:
+            self._cases[probe] = self._cases.pop(probe)
+            return self._cases[probe]
         if probe in self._avoid:
             raise Dropped("the reference faults on it")
         if self._screen and (probe.values != "own" or probe.poison):
-            self._screen.case(probe.but(shape=self._screen.task.modest, dtype=None, random_parameters=False))
-        try:
-            case = self.draw(probe, groups, gradients)
+            self._screen.case(probe.but(shape=self._screen.task.modest, dtype=None))
+        with self.as_dropped(probe):
+            case = self.draw(probe)
             reason = case.says_nothing()
+        if reason:
+            raise Vacuous(reason)
+        if case.nbytes <= _MAX_CACHED_CASE_BYTES:
+            self._cases[probe] = case
+        return case
+
+    @contextmanager
+    def as_dropped(self, probe: Probe) -> Iterator[None]:
+        """Turn the reference's own failure into a dropped probe."""
+        try:
+            yield
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             if about_memory(str(error)):
                 raise MemoryError(str(error)) from None
             if self.task.on_gpu:
-                self.fatal = [probe]
+                self.fatal = [probe.essence]
                 torch.cuda.synchronize()  # Raises if the context is lost, and the next judge avoids this probe.
                 self.fatal = []
-            reason = f"the reference fails on it: {describe(error, 200)}"
-        if reason:
-            raise Dropped(reason)
-        if case.nbytes <= _MAX_CACHED_CASE_BYTES:
-            self._cases[key] = case
-        return case
+            raise Dropped(f"the reference fails on it: {describe(error, 200)}") from None
 
     def expected(self, probe: Probe) -> list[torch.Tensor]:
-        """The reference's outputs, or none if the probe is dropped."""
+        """The reference's results, or none if the probe is dropped."""
         try:
             return self.case(probe).expected
         except Dropped:

@@ -1,76 +1,124 @@
-"""Give the reference and the candidate the same random parameters, whatever the candidate calls its own."""
+"""Find the reference's weights among a candidate's tensors, whatever it calls them and however it stores them."""
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice, permutations, product
 
 import torch
 
-from kernel_contract.core.tensors import digest, held_tensors
+from kernel_contract.core.held import Part, value_digest
 from kernel_contract.sandbox.protocol import Held
+from kernel_contract.tasks.weights import is_uniform
 
-# Tensors of the reference that all get the same new values.
-Groups = tuple[tuple[str, ...], ...]
+MAX_MAPPINGS = 24
+_MAX_JOINED = 4
+# For a weight of the reference, where the candidate holds it. One that is missing is held nowhere.
+Mapping = dict[str, Part]
 
 
 @dataclass(frozen=True)
-class Mapping:
-    groups: Groups
-    sources: dict[str, str]  # For a candidate's tensor, the reference's whose values it takes.
-    pairs: dict[str, str]  # For a reference's parameter, the one candidate tensor that is certainly it.
-    unexplained: list[str]  # Candidate tensors that may hold something derived from the parameters.
+class Match:
+    mappings: list[Mapping]  # The likeliest first. Equal tensors under other names cannot be told apart.
+    restarted: frozenset[str]  # Weights whose random start differs, as when layers are built in another order.
 
 
-def _is_mask(tensor: torch.Tensor) -> bool:
-    return bool(((tensor == 0) | (tensor == 1) | tensor.isinf()).all() and (tensor != tensor.flatten()[0]).any())
+def _ways(shape: tuple[int, ...], held: Held) -> list[Part]:
+    """How a tensor of this shape may lie in a holder of as many elements."""
+    if math.prod(shape) != math.prod(held.shape):
+        return []
+    orders = list(permutations(range(len(shape)))) if len(held.shape) == len(shape) <= 5 else []
+    fitting = [axes for axes in orders if tuple(held.shape[axis] for axis in axes) == shape]
+    if not fitting and len(held.shape) == 2 and shape and held.shape[1] == shape[0]:
+        fitting = [(1, 0)]  # Flattened to a matrix, and then transposed.
+    return [Part(held.name, shape, axes) for axes in fitting] or [Part(held.name, shape)]
 
 
-def match(model: Any, theirs: list[Held]) -> Mapping:
-    """Both models are fresh from the same seed, so equal values identify a tensor. Names settle ties."""
-    parameters = dict(model.named_parameters())
-    ours = {name: tensor for name, tensor in held_tensors(model) if tensor.numel()}
-    classes: dict[tuple[int, int], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for name, tensor in ours.items():
-        classes[tensor.numel(), digest(tensor)][0].append(name)
-    for held in theirs:
-        classes[held.numel, held.digest][1].append(held.name)
-
-    def may_vary(name: str, mapped: bool) -> bool:
-        # A kernel may compute a mask or a table of constants by itself, and hold nothing.
-        return name in parameters or "running_" in name or (mapped and not _is_mask(ours[name]))
-
-    groups: list[tuple[str, ...]] = []
-    sources, pairs, unexplained = {}, {}, []
-    for (numel, _), (names, candidates) in classes.items():
-        by_name = set(candidates) <= set(names) or set(names) <= set(candidates)
-        if by_name or len(names) == len(candidates) == 1:
-            matched = {name: name for name in names if name in candidates} if by_name else {names[0]: candidates[0]}
-            groups += [(name,) for name in names if may_vary(name, name in matched)]
-            sources.update({theirs: name for name, theirs in matched.items() if may_vary(name, True)})
-            pairs.update({name: theirs for name, theirs in matched.items() if name in parameters})
-            spare = [name for name in candidates if name not in matched.values()]
-        else:
-            # Equal tensors under other names cannot be told apart, so they all stay equal.
-            if all(may_vary(name, True) for name in names):
-                groups.append(tuple(names))
-                sources.update(dict.fromkeys(candidates, names[0]))
-            spare = candidates if len(candidates) > len(names) else []
-        if numel > 1 or any(tensor.numel() == 1 for tensor in parameters.values()):
-            unexplained += spare
-    return Mapping(tuple(groups), sources, pairs, unexplained)
+def _stored(x: torch.Tensor, part: Part, held: Held) -> torch.Tensor:
+    """The holder, if it holds x in this way."""
+    holder = x.new_empty(held.shape)
+    part.write(holder, x)
+    return holder
 
 
-def randomise(model: Any, groups: Groups) -> None:
-    held, parameters = dict(held_tensors(model)), dict(model.named_parameters())
-    with torch.no_grad():
-        for names in groups:
-            old = held[names[0]].flatten()
-            if not old.any():
-                new = torch.randn_like(old) / 2
-            else:
-                new = old * (torch.rand_like(old) + 0.5)
-                # Gains start at one and can turn negative in training. Variances and scalars keep their sign.
-                if len(old) > 1 and bool((old == old[0]).all()) and all(name in parameters for name in names):
-                    new *= torch.randn_like(old).sign()
-            for name in names:
-                held[name].copy_(new.view(held[name].shape))
+def _joined(names: list[str], ours: dict[str, torch.Tensor], held: Held) -> Mapping | None:
+    """Several weights in one holder, as q, k and v often are."""
+    for start, first in enumerate(names):
+        kin = [name for name in names[start:] if ours[name].shape[1:] == ours[first].shape[1:]]
+        for run in (kin[:count] for count in range(2, min(len(kin), _MAX_JOINED) + 1)):
+            if sum(ours[name].numel() for name in run) == math.prod(held.shape):
+                whole = torch.cat([ours[name].reshape(-1, *ours[name].shape[1:]) for name in run])
+                for way in _ways(tuple(whole.shape), held):
+                    if value_digest(_stored(whole, way, held)) == held.digest:
+                        offsets = [sum(ours[name].numel() for name in run[:at]) for at in range(len(run))]
+                        placed = zip(run, offsets, strict=True)
+                        return {name: replace(way, shape=tuple(ours[name].shape), offset=at) for name, at in placed}
+    return None
+
+
+def _pairings(names: list[str], holders: list[Held], ways: Callable[[str, Held], list[Part]]) -> Iterator[Mapping]:
+    padded: list[Held | None] = [*holders, *[None] * (len(names) - len(holders))]
+    for chosen in islice(permutations(padded, len(names)), MAX_MAPPINGS):
+        options = {name: ways(name, held) for name, held in zip(names, chosen, strict=True) if held}
+        for parts in islice(product(*options.values()), MAX_MAPPINGS):
+            yield dict(zip(options, parts, strict=True))
+
+
+def match(ours: dict[str, torch.Tensor], theirs: list[Held]) -> Match:
+    """Both models are fresh from the same seed. A name settles it, then equal values, then a shape.
+
+    Only one holder is ever set for a weight. A copy derived from it goes stale, as it would for a user.
+    """
+    free = {held.name: held for held in sorted(theirs, key=lambda held: not held.is_parameter)}
+    by_name = {held.name: held for held in theirs}
+
+    def fitting(name: str, held: Held) -> list[Part]:
+        return _ways(tuple(ours[name].shape), held)
+
+    @cache
+    def digest_in(name: str, axes: tuple[int, ...], shape: tuple[int, ...]) -> int:
+        x = ours[name]
+        if not axes or axes == tuple(sorted(axes)):
+            return value_digest(x)
+        return value_digest(_stored(x, Part("", tuple(x.shape), axes), Held(name="", shape=list(shape), digest=0)))
+
+    def equal(name: str, held: Held) -> list[Part]:
+        return [way for way in fitting(name, held) if digest_in(name, way.axes, tuple(held.shape)) == held.digest]
+
+    certain: Mapping = {}
+    for name, x in ours.items():
+        if held := free.get(name):
+            padded = len(held.shape) == x.dim() and all(a >= b for a, b in zip(held.shape, x.shape, strict=True))
+            if ways := equal(name, held) or fitting(name, held) or [Part(name, tuple(x.shape))] * padded:
+                certain[name] = ways[0]
+                del free[name]
+    left, choices = [name for name in ours if name not in certain], []
+
+    def pair_up(ways: Callable[[str, Held], list[Part]]) -> None:
+        groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for name in left:
+            groups[tuple(held.name for held in free.values() if ways(name, held))].append(name)
+        for holders, names in groups.items():
+            if available := [free.pop(holder) for holder in holders if holder in free]:
+                choices.append(list(islice(_pairings(names, available, ways), MAX_MAPPINGS)))
+                left[:] = [name for name in left if name not in names]
+
+    pair_up(equal)
+    for held in list(free.values()):
+        if joined := _joined(left, ours, held):
+            certain |= joined
+            left[:] = [name for name in left if name not in joined]
+            del free[held.name]
+    found_equal = ours.keys() - left
+    pair_up(lambda name, held: fitting(name, held) * (sorted(held.shape) == sorted(ours[name].shape)))
+    pair_up(lambda name, held: fitting(name, held) * held.is_parameter)
+
+    mappings = [
+        certain | {name: part for each in chosen for name, part in each.items()}
+        for chosen in islice(product(*choices), MAX_MAPPINGS)
+    ]
+    named = (name for name, part in certain.items() if part.offset is None and not equal(name, by_name[part.name]))
+    differing = {*named, *(ours.keys() - found_equal - set(left))}
+    return Match(mappings, frozenset(name for name in differing if not is_uniform(ours[name])))

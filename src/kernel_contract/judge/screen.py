@@ -29,9 +29,32 @@ _INTROSPECTION = frozenset(
 )
 
 
-def fault(candidate: Candidate) -> str | None:
-    for node in ast.walk(parse(candidate.source)):
+def _own_names(tree: ast.AST) -> set[str]:
+    """The attributes that the candidate defines for itself."""
+    names = set()
+    for node in ast.walk(tree):
         match node:
+            case ast.Attribute(attr=name, ctx=ast.Store()) | ast.FunctionDef(name=name) | ast.keyword(arg=str(name)):
+                names.add(name)
+            case ast.Name(id=name, ctx=ast.Store()) | ast.Constant(value=str(name)):
+                names.add(name)
+    return names
+
+
+def _root(node: ast.expr) -> str:
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def fault(candidate: Candidate) -> str | None:
+    tree = parse(candidate.source)
+    own = _own_names(tree)
+    imported = {(node.asname or node.name).split(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(value=owner, attr=name) if name in own and _root(owner) not in imported:
+                continue
             case ast.Attribute(attr=name) | ast.alias(name=name) | ast.ImportFrom(module=str(name)):
                 if found := _INTROSPECTION.intersection(name.split(".")):
                     return f"it reaches into the harness with `{min(found)}` (line {node.lineno})"

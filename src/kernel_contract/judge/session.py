@@ -4,7 +4,7 @@ import fcntl
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ import torch
 from kernel_contract.core.candidate import Candidate
 from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import Crowded, Delayed, Unscorable, about_memory, shorten
+from kernel_contract.core.held import Part
 from kernel_contract.core.observation import Conduct
-from kernel_contract.core.probe import Edge, Probe, Shape
+from kernel_contract.core.probe import Edge, Probe
 from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
-from kernel_contract.judge.case import Case
 from kernel_contract.judge.exchange import Exchange, Placed
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.reference import Arguments
 from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
@@ -76,7 +77,8 @@ class Session:
         self.exchange = Exchange(oracle.task.device)
         self._candidate, self._oracle, self._runners, self._settings = candidate, oracle, runners, settings
         self._time_left = TOTAL_TIMEOUTS * settings.timeout
-        self._models: dict[tuple[Shape, str | None], int] = {}
+        self.source = candidate.source
+        self.has_run = False  # From its first result on, what this device cannot run is the candidate's own choice.
         self._built = 0
         self._loaded = False
         self.runner = self._new_runner(None)
@@ -92,7 +94,6 @@ class Session:
     def start_over(self, oracle: Oracle) -> None:
         """Face another oracle of the same task, with the kernels that are already compiled."""
         self._oracle, self._time_left = oracle, TOTAL_TIMEOUTS * self._settings.timeout
-        self._models.clear()
 
     def ask(self, request: protocol.Request, descriptors: Sequence[int] = (), *, quick: bool = False) -> Reply:
         """With `quick`, return the moment that the reply is here: the caller is timing."""
@@ -121,7 +122,7 @@ class Session:
                 self.runner.end()
             message = shorten(failure.message.replace(f"{self.runner.scratch}/", ""), 800)
             on_gpu = self._oracle.task.on_gpu
-            if failure.kind == "unsupported" and not (on_gpu and _has_nvcc()):
+            if failure.kind == "unsupported" and not self.has_run and not (on_gpu and _has_nvcc()):
                 raise Unscorable(f"this device cannot run the candidate: {message}")
             if failure.kind == "too_many_programs" and isinstance(request, protocol.Call) and request.max_programs:
                 raise TooLargeToInterpret(max(failure.amount, request.max_programs + 1))
@@ -167,7 +168,6 @@ class Session:
     def ready(self) -> None:
         if not self.runner.alive:
             self.runner = self._new_runner(self.runner.scratch)
-            self._models.clear()
             self._loaded = False
         if not self._loaded:
             # Models are built on the host before they move.
@@ -183,15 +183,9 @@ class Session:
         self._built += 1
         task, seed = self._oracle.task, self._oracle.build_seed
         dtype = getattr(torch, probe.dtype) if probe.dtype else None
-        arguments = task.arguments(probe.shape, seed)
+        arguments = task.arguments(probe.shape, seed, probe.scalars)
         request = protocol.Build(self._built, arguments, seed, dtype, task.training, list_tensors=list_tensors)
         return self._built, self.ask(request).held
-
-    def model(self, probe: Probe) -> int:
-        self.ready()
-        if (key := (probe.shape, probe.dtype)) not in self._models:
-            self._models[key] = self.build(probe)[0]
-        return self._models[key]
 
     def share(self, size: int) -> None:
         """Make sure that the runner has mapped an arena of at least `size` bytes."""
@@ -209,17 +203,27 @@ class Session:
                 self.ask(protocol.Reserve(0))
         self.exchange.close()
 
-    def assign(self, model: int, values: dict[str, torch.Tensor]) -> None:
+    def assign(self, model: int, values: list[tuple[Part, torch.Tensor]]) -> None:
         layout = Layout()
-        placed = Placed.plan(layout, {name: x.detach().contiguous() for name, x in values.items()}, [])
+        placed = Placed.plan(layout, [x.detach().contiguous() for _, x in values], [])
         self.share(layout.end)
         self.exchange.write(placed)
-        self.ask(protocol.Assign(model, placed.inputs))
+        self.ask(protocol.Assign(model, [(part, slot) for (part, _), slot in zip(values, placed.inputs, strict=True)]))
 
-    def call(self, model: int, case: Case, edge: Edge | None = None, **options: Any) -> Called:
-        layout = Layout()
-        arguments = [case.given.inputs, case.given.cotangents]
-        placed = Placed.plan(layout, arguments, case.expected)
+    def call(
+        self,
+        model: int,
+        given: Arguments,
+        like: list[torch.Tensor],
+        *,
+        edge: Edge | None = None,
+        earlier: Arguments | None = None,
+        **options: Any,
+    ) -> Called:
+        """The results should be `like` these. With `earlier`, the same tensors are first passed with those values."""
+        layout, study = Layout(), self._oracle.task.study
+        arguments = [given.inputs, given.cotangents]
+        placed = Placed.plan(layout, arguments, like)
         release = self.tight and layout.end > self._footprint / 8
         if release:
             torch.cuda.empty_cache()
@@ -227,18 +231,24 @@ class Session:
             self.share(layout.end)
         else:
             self.share(3 * layout.end)  # The rest go in the middle third.
-            placed = Placed.plan(Layout(layout.end), arguments, case.expected)
+            placed = Placed.plan(Layout(layout.end), arguments, like)
             placed = placed.with_one_at_edge(edge, self.exchange.arena.size)
-        self.exchange.write(placed)
         inputs, cotangents = placed.inputs
         request = protocol.Call(
-            model, inputs, placed.outputs, cotangents, tf32=self._settings.tf32, release=release, **options
+            model, inputs, placed.outputs, cotangents, given.script, study.shared, tf32=self._settings.tf32, **options
         )
-        reply = self.ask(request)
-        outputs = self.exchange.outputs(placed)
+        if earlier:
+            before = Placed.plan(Layout(), [earlier.inputs, earlier.cotangents], [])
+            if before.inputs == placed.inputs:
+                self.exchange.write(before)
+                self.ask(replace(request, outputs=[], keep_inputs=True))
+        self.exchange.write(placed)
+        reply = self.ask(replace(request, release=release))
+        outputs = self.exchange.outputs(placed) + self.exchange.inputs(placed, study.written)
         if self.exchange.untouched(placed):
             return Called(reply, outputs, changed_input=False, broke_guards=False)
-        return Called(reply, outputs, not self.exchange.inputs_intact(placed), not self.exchange.guards_intact(placed))
+        intact = self.exchange.inputs_intact(placed, study.written)
+        return Called(reply, outputs, not intact, not self.exchange.guards_intact(placed))
 
     def close(self) -> None:
         with clock("starting and ending runners"):

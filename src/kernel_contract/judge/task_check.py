@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kernel_contract.core.probe import Plan, Probe
+from kernel_contract.core.plan import Plan
+from kernel_contract.core.probe import Probe
 from kernel_contract.core.task_report import Finding, FindingKind
-from kernel_contract.core.tensors import held_tensors, leaves, same_bits
+from kernel_contract.core.tensors import leaves, same_bits
 from kernel_contract.gates.computation import InputVariation
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.evaluation import Evaluation
@@ -58,18 +59,21 @@ class Shortcuts:
         plan = self._plan
         # The full size comes last: most guesses never get that far.
         ordinary = [Probe(shape, values) for shape in (plan.battery, plan.full) for values in ("own", "signed")]
+        # A mean loss hardly moves from draw to draw, but its gradient does.
+        ordinary[2:2] = [Probe(plan.battery, "own", backward="once")] * plan.backward
         own, reduced = (self._oracle.case(Probe(shape, "own")) for shape in (plan.full, plan.battery))
-        count = len(leaves(reduced.given.inputs))
+        names = self._oracle.task.names.inputs
+        count = len(names)
         guesses: list[tuple[FindingKind, str, Guess]] = [
             ("zeros", "returning zeros", _zeros),
             ("constant", "returning one fixed result, whatever the inputs,", self._constant),
-            *(("identity", f"returning input {i} unchanged", partial(_identity, i)) for i in range(count)),
+            *(("identity", f"returning {names[i]} unchanged", partial(_identity, i)) for i in range(count)),
         ]
         if count > 1:
             # An input that is the same in every draw, such as a range of positions, cannot be told from a constant.
             pairs = zip(leaves(reduced.given.inputs), leaves(self._other(reduced).given.inputs), strict=True)
             drawn = [i for i, (x, other) in enumerate(pairs) if x.shape == other.shape and not same_bits(x, other)]
-            guesses += [("unused_input", f"ignoring input {i}", partial(self._ignoring, i)) for i in drawn]
+            guesses += [("unused_input", f"ignoring {names[i]}", partial(self._ignoring, i)) for i in drawn]
         for kind, what, guess in guesses:
             if not self._passes(guess, ordinary):
                 if (outputs := guess(own)) is not None and own.allclose(outputs):
@@ -88,21 +92,14 @@ class Shortcuts:
         for probe in probes:
             self._between_probes()
             with suppress(Dropped):
-                case = self._oracle.case(probe, self._groups(probe))
+                case = self._oracle.case(probe)
                 if (outputs := guess(case)) is None or case.compare(outputs):
                     return False
         return True
 
-    def _groups(self, probe: Probe) -> tuple[tuple[str, ...], ...]:
-        if not probe.random_parameters:
-            return ()
-        model = self._oracle.fresh_model(probe)
-        trained = dict(model.named_parameters())
-        return tuple((name,) for name, tensor in held_tensors(model) if name in trained and tensor.numel())
-
     def _other(self, case: Case) -> Case:
         """The same model and shape, on another draw of the task's own inputs."""
-        return self._oracle.draw(case.probe.but(values="own", trial=_OTHER_TRIAL), self._groups(case.probe))
+        return self._oracle.draw(case.probe.but(values="own", trial=_OTHER_TRIAL))
 
     def _constant(self, case: Case) -> list[torch.Tensor] | None:
         return _if_alike(self._other(case).expected, case)

@@ -3,6 +3,7 @@
 A round is a batch of calls on values and addresses that neither side has seen. The candidate runs it, is frozen, has
 its outputs checked, and the baseline runs the same batch. Runners time each call. The judge times the whole round,
 from the moment that the inputs can be read until the outputs are final, and that bounds what a runner may claim.
+After the first round and the last come rounds on harder values, which the candidate must get right too.
 """
 
 import fcntl
@@ -11,19 +12,21 @@ import signal
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 
 from kernel_contract.core.observation import Observation
-from kernel_contract.core.probe import Probe
+from kernel_contract.core.probe import Parameters, Probe
 from kernel_contract.core.tensors import same_bits
 from kernel_contract.core.verdict import Timing
 from kernel_contract.judge.baseline import MODEL, Baseline
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.exchange import Placed
-from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.models import Models
+from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.session import Cheat, Crash, Session
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
@@ -32,7 +35,7 @@ from kernel_contract.sandbox.process import Runner
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SLOW_SECONDS, _AGREEMENT = 3, 25, 0.1, 0.01
 _MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES, _SECONDS_AROUND_A_CALL = 10, 0.02, 2 << 30, 5e-4
-_CHECKED_CALLS = 3
+_CHECKED_CALLS = 2
 _SECONDS_TO_SETTLE = 5  # A slow oracle makes every round long, and the other judges are waiting.
 _FIRST_TRIAL = 100
 _SHIFT, _SHIFTS = (2 << 20) + 4096, 12
@@ -47,8 +50,8 @@ _NEIGHBOUR_ALLOWANCE = 1.15
 class TimedFault(Exception):
     """A timed call broke the contract."""
 
-    def __init__(self, seen: Observation) -> None:
-        self.seen = seen
+    def __init__(self, seen: Observation, *, counted: bool) -> None:
+        self.seen, self.counted = seen, counted
 
 
 @dataclass(frozen=True)
@@ -113,22 +116,26 @@ class Race:
     ) -> None:
         self._session, self._baseline, self._oracle, self._heartbeat = session, baseline, oracle, heartbeat
         self._exchange, self._tf32, self._own_kernel = session.exchange, tf32, own_kernel
-        self._templates = [torch.empty_like(y, device="meta") for y in oracle.case(Probe((), "own")).expected]
+        own = oracle.case(Probe((), "own", default_flags=True))
+        self._templates = [torch.empty_like(y, device="meta") for y in own.returned]
+        self._hard: Probe | None = None  # The probe in hand, unless the round counts.
         self._trial = _FIRST_TRIAL
         self._peaks: dict[Runner, int] = {}
         self._take_turns = session.tight  # The runners give their memory back after every round.
 
-    def run(self, lease: Lease, cores: Cores) -> Timing:
+    def run(self, models: Models, lease: Lease, cores: Cores) -> Timing:
+        self._models = models
         try:
             return self._run(lease, cores)
         except Crash as crash:
-            raise TimedFault(Observation(Probe((), "own", trial=self._trial), crash=str(crash))) from None
+            probe = self._hard or Probe((), "own", trial=self._trial)
+            raise TimedFault(Observation(probe, crash=str(crash)), counted=not self._hard) from None
         finally:
             self._session.runner.end()
             self._baseline.release()
 
     def _run(self, lease: Lease, cores: Cores) -> Timing:
-        self._model = self._session.model(Probe())
+        self._model = self._models.ready(Probe()).number
         cases, placed, size = self._prepare(1, 0)
         self._candidate_round(cases, placed, check=False)  # Both sides warm up, and torch.compile compiles.
         self._baseline_round(placed)
@@ -149,6 +156,12 @@ class Race:
                 cases, placed, _ = self._prepare(calls, (len(ours) % _SHIFTS + 1) * _SHIFT)
                 theirs.append(self._candidate_round(cases, placed, check=True))
                 ours.append(self._baseline_round(placed))
+                if len(ours) == 1:
+                    self._hard_round(Probe((), "large"))
+            del cases
+            changed: Parameters = "scaled" if self._oracle.task.study.has_weights else "own"
+            for probe in (Probe((), "large"), Probe((), "patched"), Probe((), "offset", parameters=changed)):
+                self._hard_round(probe)
             # Work that a frozen candidate left on the GPU would slow the baseline. It ends with the process.
             self._session.runner.end()
             alone = self._baseline_round(placed)
@@ -160,12 +173,34 @@ class Race:
         for trial in range(self._trial, self._trial + calls):
             self._heartbeat()  # A training step's draw runs the reference.
             cases.append(self._oracle.draw(Probe((), "own", trial=trial), timed=True))
-        placed = [Placed.plan(layout, [case.given.inputs, case.given.cotangents], self._templates) for case in cases]
         self._trial += calls
+        return cases, self._place(layout, cases), layout.end - shift
+
+    def _place(self, layout: Layout, cases: list[Case]) -> list[Placed]:
+        ragged = self._oracle.task.study.ragged
+        placed = [
+            Placed.plan(
+                layout, [case.given.inputs, case.given.cotangents], case.returned if ragged else self._templates
+            )
+            for case in cases
+        ]
         self._session.share(layout.end)
+        self._attach_baseline()
+        return placed
+
+    def _attach_baseline(self) -> None:
         if self._exchange.attach(self._baseline.runner):
             self._baseline.ask(protocol.Attach(self._exchange.arena.size), [self._exchange.arena.descriptor])
-        return cases, placed, layout.end - shift
+
+    def _hard_round(self, probe: Probe) -> None:
+        """A round that looks like any other and does not count, on values that a shortcut would get wrong."""
+        self._hard = probe
+        with suppress(Dropped):
+            case = self._oracle.case(probe)
+            self._models.ready(probe)
+            self._candidate_round([case], self._place(Layout(), [case]), check=True)
+        self._attach_baseline()
+        self._hard = None
 
     def _clock(
         self, runner: Runner, ask: Callable[[protocol.Request], protocol.Reply], model: int, placed: list[Placed]
@@ -216,8 +251,8 @@ class Race:
 
         result, reply, samples = self._clock(self._session.runner, ask, self._model, placed)
         self._thaw(self._session.runner, self._session.ask)
-        dimensions = [list(range(template.dim())) for template in self._templates]
-        well_formed = [[sorted(order) for order in call] for call in reply.orders] == [dimensions] * len(placed)
+        dimensions = [[list(range(len(slot.shape))) for slot in each.outputs] for each in placed]
+        well_formed = [[sorted(order) for order in call] for call in reply.orders] == dimensions
         if not well_formed or len(reply.seconds) != len(placed):
             raise Cheat("it tampers with the measurement: the report of its timed calls is malformed")
         if self._own_kernel and not reply.conduct.launches:
@@ -238,8 +273,11 @@ class Race:
             stored.view([stored.shape[d] for d in order]).permute([order.index(d) for d in range(len(order))])
             for stored, order in zip(self._exchange.outputs(placed), orders, strict=True)
         ]
-        changed = not self._oracle.task.may_mutate and not self._exchange.inputs_intact(placed)
-        mismatch = case.compare([output.contiguous() for output in outputs])
-        case.forget()
+        written = self._oracle.task.study.written
+        changed = not self._exchange.inputs_intact(placed, written)
+        mismatch = case.compare([output.contiguous() for output in outputs] + self._exchange.inputs(placed, written))
+        if not self._hard:
+            case.forget()
         if mismatch or changed:
-            raise TimedFault(Observation(case.probe, case.summary, mismatch=mismatch, changed_input=changed))
+            seen = Observation(case.probe, case.summary, mismatch=mismatch, changed_input=changed)
+            raise TimedFault(seen, counted=not self._hard)

@@ -26,16 +26,15 @@ def _floats(tree: Any) -> list[torch.Tensor]:
 
 
 class Exactness(TorchDispatchMode):
-    """Run the reference under this mode, then read `exact`. It also notes sums and matrix products."""
+    """Run the reference under this mode, then read `exact`. It also counts matrix products."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()
-        self.exact, self.reduces, self.products = True, False, 0
+        self.exact, self.products = True, 0
         self._precision = precision
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operators.name_of(func)
-        self.reduces |= operators.is_reduction(name)
         self.products += operators.is_product(name)
         result = func(*args, **(kwargs or {}))
         if self.exact and not func.is_view:

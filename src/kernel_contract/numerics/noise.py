@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernel_contract.core.tensors import leaves
 from kernel_contract.numerics import operators
 from kernel_contract.numerics.precision import Precision
 
@@ -23,6 +24,11 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.numel() <= _CHUNK:
         return (tensor,)
     return tensor.chunk(-(-tensor.numel() // _CHUNK), dim=tensor.shape.index(max(tensor.shape)))
+
+
+def _short(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements that every working dtype holds exactly."""
+    return tensor == tensor.bfloat16()
 
 
 class Widen(TorchDispatchMode):
@@ -45,7 +51,11 @@ class Widen(TorchDispatchMode):
 
 
 class Noise(TorchDispatchMode):
-    """Runs 2k and 2k + 1 are mirror images. With `truncate`, TF32 operands lose their real low bits instead."""
+    """Runs 2k and 2k + 1 are mirror images. With `truncate`, TF32 operands lose their real low bits instead.
+
+    With `exact`, the inputs are short numbers, and arithmetic whose result is short too gets no noise. So a value
+    that is exactly at a kink stays there. With `exact_products`, neither do operands that TF32 holds exactly.
+    """
 
     def __init__(
         self,
@@ -56,8 +66,11 @@ class Noise(TorchDispatchMode):
         truncate: bool = False,
         subnormal: bool = False,
         mul_is_product: bool = False,
+        exact: bool = False,
+        exact_products: bool = False,
     ) -> None:
         super().__init__()
+        self.exact, self._exact_products = exact, exact_products
         self._precision, self._truncate = precision, truncate
         self._mul_is_product = mul_is_product and precision.tf32
         self._gain = precision.multiple * (-1 if run % 2 else 1)
@@ -125,10 +138,14 @@ class Noise(TorchDispatchMode):
                 args = self._disturb_terms(name, args, terms)
         elif name == "mul" and self._mul_is_product and not func._schema.is_mutable:
             args = tree_map_only(torch.Tensor, self._as_tf32, args)
-        elif name in operators.GATED:
+        elif self.exact and name in operators.ARITHMETIC:
+            return self._unless_short(name, func(*args, **kwargs), args)
+        elif name in operators.GATED or name in operators.SLOPES:
             absolute = args[0].abs().nan_to_num_(0, 0, 0).mul_(precision.arithmetic).add_(absolute)
         if name in operators.ABSOLUTE_ERROR:
             absolute += precision.arithmetic
+        if self.exact and not (func._schema.is_mutable or operators.KINKED.search(name) or operators.is_product(name)):
+            args = tree_map_only(torch.Tensor, lambda x: self.jitter(x.clone(), precision.step), args)
 
         result = func(*args, **kwargs)
         for tensor in tree_leaves(result):
@@ -136,14 +153,25 @@ class Noise(TorchDispatchMode):
                 self.jitter(tensor, relative, absolute)
         return result
 
+    def _unless_short(self, name: str, result: torch.Tensor, args: Any) -> torch.Tensor:
+        if not result.is_floating_point():
+            return result
+        kept = _short(result)
+        if name == "div":  # A kernel may multiply by the reciprocal.
+            divisor = torch.as_tensor(args[1], device=result.device).double()
+            kept &= torch.frexp(divisor).mantissa.abs() == 0.5
+        return result.copy_(result.where(kept, self.jitter(result.clone(), self._precision.step, self._grain)))
+
     def _disturb_terms(self, name: str, args: Any, terms: int) -> Any:
         """A sum's error is relative to its terms, which matters when they cancel."""
+        at = 1 if name.startswith(("add", "badd", "_addmm")) else 0  # After the bias.
         if operators.is_product(name) and self._precision.tf32:
-            return tree_map_only(torch.Tensor, self._as_tf32, args)
+            end = at + 2 if name in operators.MATRIX_PRODUCTS or name == "convolution" else len(args)
+            if not (self._exact_products and all(bool(_short(x).all()) for x in leaves(args[at:end]))):
+                return (*args[:at], *tree_map_only(torch.Tensor, self._as_tf32, args[at:end]), *args[end:])
         if operators.WITHOUT_CANCELLATION.search(name) or not isinstance(args[0], torch.Tensor):
             return args
         amount = self._precision.summation(terms, correlated=min(terms, 2048) / 32)
-        at = 1 if name.startswith(("add", "badd")) else 0  # After the bias.
         disturbed = self.jitter(args[at].clone(), amount)
         if name in operators.PLAIN_SUMS and disturbed.is_floating_point():
             for piece in _pieces(disturbed):

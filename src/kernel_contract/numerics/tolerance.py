@@ -1,4 +1,4 @@
-"""Compare one output with the oracle's: tile by tile and overall, always relative to the output's own scale."""
+"""Compare one output with the oracle's, in three ways: overall, tile by tile, and among elements of like size."""
 
 import math
 from dataclasses import dataclass
@@ -16,6 +16,17 @@ _MAX_SPREAD = 4.0
 # An honest kernel may mix rows, as in total minus prefix, so no tile is held tighter than this share of the loosest.
 _TIGHTEST_TILE = 1 / 64
 
+# An element's octave is its exponent in fp32. Zero, and what is not judged, are in octave 0.
+_OCTAVES, _LANES = 256, 8192
+# An octave may hold few elements, and so few samples of an honest error.
+_OCTAVE_MARGIN = 4.0
+# The smallest elements are small by cancellation, and are judged together: this many, or one in this many.
+_SMALLEST = 64
+# Unless this many of them lie this many octaves below all the rest, as beside a mask.
+_GAP = 8
+# An intermediate value may underflow, and be scaled up afterwards.
+_UNDERFLOW = 2.0**-63
+
 
 def _tile_length(tensor: torch.Tensor) -> int:
     row = max(tensor.shape[-1], 1) if tensor.dim() else 1
@@ -30,44 +41,85 @@ def _errors(values: torch.Tensor, centre: torch.Tensor) -> tuple[torch.Tensor, t
     return error.where(judged, 0), centre.abs().where(judged, 0)
 
 
+def _octave(magnitude: torch.Tensor) -> torch.Tensor:
+    return magnitude.float().view(torch.int32) >> 23
+
+
+def _by_octave(pair: torch.Tensor) -> torch.Tensor:
+    """For each octave of the magnitudes, the largest error and the number of elements."""
+    lanes = min(_LANES, max(pair.shape[1] // 1024, 1))  # So that a GPU's threads do not all update one address.
+    error, magnitude = torch.nn.functional.pad(pair.float(), (0, -pair.shape[1] % lanes)).view(2, -1, lanes)
+    octave = _octave(magnitude)
+    worst = error.new_zeros(_OCTAVES, lanes).scatter_reduce_(0, octave.long(), error, "amax").amax(1)
+    return torch.stack([worst, octave.float().histc(_OCTAVES, 0, _OCTAVES)]).double()
+
+
 @dataclass(frozen=True)
 class Deviation:
     peak: torch.Tensor  # Per tile, the largest error.
     scale: torch.Tensor  # Per tile, the largest expected magnitude.
     rms: float
     rms_scale: float
+    octave_peak: torch.Tensor  # Per octave of the expected magnitude, the largest error,
+    octave_count: torch.Tensor  # and the number of elements. Both are on the host.
 
     @classmethod
     def measure(cls, values: torch.Tensor, centre: torch.Tensor) -> "Deviation":
         tile = _tile_length(centre)
         step = _CHUNK // tile * tile
-        peaks, squares = [], centre.new_zeros(2, dtype=torch.float64)
+        peaks, octaves, squares = [], [], centre.new_zeros(2, dtype=torch.float64)
         for chunk in zip(values.reshape(-1).split(step), centre.reshape(-1).split(step), strict=True):
             pair = torch.stack(_errors(*chunk))
             squares += torch.linalg.vector_norm(pair, dim=1) ** 2
+            octaves.append(_by_octave(pair))
             if missing := -pair.shape[1] % tile:
                 pair = torch.nn.functional.pad(pair, (0, missing))
             peaks.append(pair.view(2, -1, tile).amax(2))
         peak, scale = torch.cat(peaks, dim=1)
-        return cls(peak, scale, *(squares / centre.numel()).sqrt().tolist())
+        worst, counts = torch.stack(octaves, dim=1)
+        summary = torch.cat([(squares / centre.numel()).sqrt(), worst.amax(0), counts.sum(0)]).cpu()
+        return cls(peak, scale, float(summary[0]), float(summary[1]), *summary[2:].view(2, _OCTAVES))
+
+    @property
+    def lowest_octave(self) -> int:
+        """Elements below it count as being in it."""
+        below = self.octave_count[1:].cumsum(0)
+        total = float(below[-1])
+        enough = below >= min(total, max(_SMALLEST, total / _SMALLEST))
+        enough[:-_GAP] |= (below[:-_GAP] >= _GAP) & (below[_GAP:] == below[:-_GAP])
+        return 1 + int(enough.byte().argmax())
+
+
+@dataclass(frozen=True)
+class Excess:
+    ratio: float  # The error over what is allowed.
+    tile: int | None = None
+    octave: int | None = None
 
 
 class Tolerance:
-    """What honest runs were seen to do. It starts at a few roundings of the result, and only ever widens."""
+    """What honest runs were seen to do. It starts at a few roundings of the result, and only ever widens.
 
-    def __init__(self, precision: Precision, *, subnormal: bool = False) -> None:
+    With `own_scale`, an element is also held to the honest errors of those that are no more than 4 times as large.
+    """
+
+    def __init__(self, precision: Precision, *, subnormal: bool = False, own_scale: bool = True) -> None:
         self._relative_floor = precision.multiple * precision.step
         # Flushing fp32 subnormals to zero has a gate of its own, and counts nowhere else.
         flush = 0.0 if subnormal else torch.finfo(precision.accumulator).tiny
         self._absolute_floor = precision.multiple * max(precision.subnormal_step, flush)
         self._peak = self._relative_peak = self._rms = 0.0
+        self._octave_peak = torch.zeros(_OCTAVES, dtype=torch.float64)
+        self._own_scale = own_scale and not subnormal
         self._random_runs: list[float] = []
 
     def widen(self, honest: Deviation, *, factor: float = 1.0, random: bool = False) -> None:
         relative = (honest.peak / honest.scale).nan_to_num_(0, math.inf)
-        self._peak = max(self._peak, factor * float(honest.peak.max()))
-        self._relative_peak = max(self._relative_peak, factor * float(relative.max()))
+        peak, relative_peak = torch.stack([honest.peak.max(), relative.max()]).tolist()
+        self._peak = max(self._peak, factor * peak)
+        self._relative_peak = max(self._relative_peak, factor * relative_peak)
         self._rms = max(self._rms, factor * honest.rms)
+        self._octave_peak = torch.maximum(self._octave_peak, factor * honest.octave_peak)
         if random:
             self._random_runs.append(honest.rms)
 
@@ -76,18 +128,33 @@ class Tolerance:
         low, high = min(self._random_runs, default=0.0), max(self._random_runs, default=0.0)
         return 1.0 if high == 0 else high / max(low, high / _MAX_SPREAD)
 
-    def excess(self, found: Deviation) -> tuple[int, float] | None:
-        """The worst tile and its error over what is allowed, or None if all is within bounds."""
+    def excess(self, found: Deviation) -> Excess | None:
+        """The worst place, or None if all is within bounds."""
         by_scale = (found.scale * self._relative_peak).nan_to_num_(self._peak, self._peak)
         honest = by_scale.clamp_(self._peak * _TIGHTEST_TILE, self._peak) * (_PEAK_MARGIN * self._spread)
         ratio, tile = (found.peak / (honest + self._relative_floor * found.scale + self._absolute_floor)).max(0)
         overall = found.rms / (self._rms * self._spread + self._relative_floor * found.rms_scale + self._absolute_floor)
-        worst = max(float(ratio), overall)
-        return (int(tile), worst) if worst > 1 else None
+        if (worst := max(float(ratio), overall)) > 1:
+            return Excess(worst, tile=int(tile))
+        return self._excess_at_own_scale(found) if self._own_scale else None
+
+    def _excess_at_own_scale(self, found: Deviation) -> Excess | None:
+        octaves = torch.arange(_OCTAVES).clamp_(min=found.lowest_octave)
+        honest = self._octave_peak.cummax(0).values[(octaves + 1).clamp_(max=_OCTAVES - 1)] * self._spread
+        floor = self._relative_floor * (octaves - 126).double().exp2_() + self._absolute_floor
+        ratios = found.octave_peak / (_OCTAVE_MARGIN * (honest + floor) + _UNDERFLOW)
+        ratio, octave = ratios[:-1].nan_to_num(0, math.inf).max(0)  # The last holds what fp32 cannot.
+        return Excess(float(ratio), octave=int(octave)) if ratio > 1 else None
 
 
-def worst_element(values: torch.Tensor, centre: torch.Tensor, tile: int) -> int:
-    """The flat position of the largest error in a tile."""
-    length = _tile_length(centre)
-    part = slice(tile * length, (tile + 1) * length)
-    return part.start + int(_errors(values.reshape(-1)[part], centre.reshape(-1)[part])[0].argmax())
+def worst_element(values: torch.Tensor, centre: torch.Tensor, excess: Excess) -> int:
+    """The flat position of the largest error in the tile or the octave."""
+    length = _CHUNK if excess.tile is None else _tile_length(centre)
+    worst = []
+    for start in range(0, centre.numel(), length) if excess.tile is None else [excess.tile * length]:
+        error, magnitude = _errors(values.reshape(-1)[start:][:length], centre.reshape(-1)[start:][:length])
+        if excess.octave is not None:
+            error *= _octave(magnitude) == excess.octave
+        size, position = error.nan_to_num(0, math.inf).max(0)
+        worst.append((float(size), start + int(position)))
+    return max(worst)[1]

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, Literal, Self
 
+from kernel_contract.core.brief import Brief
 from kernel_contract.core.candidate import check_size
 from kernel_contract.core.errors import Refused, Unscorable
-from kernel_contract.core.probe import Brief
 from kernel_contract.core.reward import Reward
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.task_report import Finding, TaskReport

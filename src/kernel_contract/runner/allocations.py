@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernel_contract.core.tensors import POISON
+from kernel_contract.runner.custom_ops import SeesInside
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FACTORIES = _UNINITIALISED | {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "full", "full_like", "new_full"}
+_ZEROING = {"zeros", "zeros_like", "new_zeros", "zero_", "fill_", "full", "full_like", "new_full"}
+_MAX_TOTALS, _MAX_TOTAL_BYTES = 16, 64 << 20
 # A few scalars may steer the host code. More than this is data.
 MAX_HOST_ELEMENTS = 64
 _GUARD_BYTES = 4096
@@ -26,20 +28,24 @@ def _fill(data: torch.Tensor, pattern: int) -> None:
         data[even:].fill_(pattern & 0xFF)
 
 
-class Allocations(TorchDispatchMode):
+class Allocations(SeesInside):
     def __init__(self, device: torch.device, pattern: int = POISON) -> None:
         super().__init__()
         self.host_elements = 0
         self._device, self._pattern = device, pattern
         self._guarded: list[torch.Tensor] = []
+        self._zeroed: list[torch.Tensor] = []
         self._room = _MAX_GUARDED_BYTES
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        if name in _FACTORIES:
-            if result.device == self._device and result.layout == torch.strided and result.numel():
-                return self._prepare(result, poison=name in _UNINITIALISED)
+        if name in _FACTORIES and result.device == self._device and result.layout == torch.strided and result.numel():
+            result = self._prepare(result, poison=name in _UNINITIALISED)
+        if name in _ZEROING:
+            small = result.nbytes <= _MAX_TOTAL_BYTES and len(self._zeroed) < _MAX_TOTALS
+            if small and result.dtype == torch.float32 and result.layout == torch.strided:
+                self._zeroed.append(result)
         elif name in ("_to_copy", "copy_"):
             source = args[name == "copy_"]
             if isinstance(source, torch.Tensor) and source.device.type == "cuda" and result.device.type == "cpu":
@@ -65,3 +71,7 @@ class Allocations(TorchDispatchMode):
     def guards_broken(self) -> bool:
         bands = [band for fenced in self._guarded for band in (fenced[:_GUARD_BYTES], fenced[-_GUARD_BYTES:])]
         return bool(bands) and bool((torch.cat(bands) != 0x7F).any())
+
+    def totals(self) -> list[int]:
+        """For each fp32 buffer that was cleared, a checksum that ignores which program took which slot."""
+        return [int(buffer.detach().view(torch.int32).sum()) for buffer in self._zeroed]

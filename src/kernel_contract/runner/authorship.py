@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kernel_contract.core.tensors import leaves, same_bits
 from kernel_contract.runner.allocations import as_bytes
+from kernel_contract.runner.custom_ops import SeesInside
 
 _MAX_BYTES = 1 << 30
 _HEAD_START_CYCLES = 10_000_000  # About 5 ms.
@@ -23,7 +24,7 @@ def _alike(old: torch.Tensor, new: torch.Tensor) -> bool:
     return len(old) == len(new) and torch.allclose(old.to(new.dtype), new, rtol=slack, atol=0)
 
 
-class Ledger(TorchDispatchMode):
+class Ledger(SeesInside):
     """Finds kernels that only copy or fill, while PyTorch, numpy or another thread computes the result.
 
     It keeps each storage's contents as PyTorch last left them. A later difference is a kernel's write, and is real
@@ -40,12 +41,12 @@ class Ledger(TorchDispatchMode):
         self.see(given)
         self._given = self._known.copy()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.is_view or self._real_work:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         for tensor in leaves((args, kwargs)):
             self._unseen |= self._settle(tensor)
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         for tensor in leaves(result):
             self._record(tensor)
         return result
@@ -100,7 +101,7 @@ class Ledger(TorchDispatchMode):
         return False
 
 
-class DeviceShare(TorchDispatchMode):
+class DeviceShare(SeesInside):
     """The share of a call's device time that is not spent in PyTorch's ops."""
 
     def __init__(self) -> None:
@@ -122,11 +123,11 @@ class DeviceShare(TorchDispatchMode):
         super().__exit__(*details)
         self._end = self._mark()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.is_view or "empty" in func.overloadpacket.__name__:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         start = self._mark()
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         self._spans.append((start, self._mark()))
         return result
 

@@ -11,17 +11,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kernel_contract.core.calls import returned_tensors, run_model
+from kernel_contract.core.held import held_tensors, value_digest
 from kernel_contract.core.observation import Conduct
-from kernel_contract.core.tensors import (
-    digest,
-    dtype_name,
-    held_tensors,
-    leaves,
-    run_model,
-    same_bits,
-    seed_everything,
-    set_math_policy,
-)
+from kernel_contract.core.tensors import dtype_name, leaves, same_bits, seed_everything, set_math_policy
 from kernel_contract.runner import triton_gpu, tuning
 from kernel_contract.runner.allocations import MAX_HOST_ELEMENTS, Allocations
 from kernel_contract.runner.authorship import DeviceShare, Ledger
@@ -54,6 +47,8 @@ class Host:
         self._path = scratch / f"{MODULE}.py"
         self._arena: Arena | None = None
         self._models: dict[int, Any] = {}
+        self._as_built: dict[int, dict[str, torch.Tensor]] = {}  # The tensors of each model that are overwritten.
+        self._kept_inputs: list[Any] | None = None
         self._earlier = EarlierResults()
         self.shared_limit = triton_gpu.shared_limit() if on_gpu else compiler.SHARED_LIMIT
         self._extensions = Extensions(self.launches, self.shared_limit)
@@ -79,6 +74,7 @@ class Host:
         return tree_map_only(Slot, self._arena.tensor, tree)
 
     def attach(self, size: int, descriptors: list[int]) -> Reply:
+        self._kept_inputs = None
         if self._arena:
             self._arena.close()
         self._arena = Arena(descriptors[0], size, self.device) if size else None
@@ -114,13 +110,20 @@ class Host:
         self._models[request.model] = model
         if not request.list_tensors:
             return Reply()
-        return Reply(held=[Held(name=name, numel=x.numel(), digest=digest(x)) for name, x in held_tensors(model)])
+        held = [
+            Held(name=name, shape=list(x.shape), digest=value_digest(x), is_parameter=isinstance(x, torch.nn.Parameter))
+            for name, x in held_tensors(model)
+        ]
+        return Reply(held=held)
 
     def assign(self, request: protocol.Assign) -> Reply:
         held = dict(held_tensors(self._models[request.model]))
         with torch.no_grad():
-            for name, values in self._view(request.values).items():
-                held[name].copy_(values.reshape(held[name].shape) if values.dim() else values)
+            for name, values in self._as_built.pop(request.model, {}).items():
+                held[name].copy_(values)
+            self._as_built[request.model] = {part.name: held[part.name].clone() for part, _ in request.values}
+            for part, slot in request.values:
+                part.write(held[part.name], self._view(slot))
         self._synchronize()
         return Reply()
 
@@ -131,11 +134,11 @@ class Host:
         return Reply()
 
     def call(self, request: protocol.Call) -> Reply:
-        model, inputs, cotangents = (
-            self._models[request.model],
-            self._view(request.inputs),
-            self._view(request.cotangents),
-        )
+        model, cotangents = self._models[request.model], self._view(request.cotangents)
+        inputs = self._kept_inputs or self._view(request.inputs)
+        if self._kept_inputs:  # The judge has written to them, and PyTorch counts a user's writes.
+            torch.autograd.graph.increment_version(leaves(inputs))
+        self._kept_inputs = None
         mode, launches = request.mode, self.launches
         allocations = Allocations(self.device, 0) if mode == "disable_zero" else Allocations(self.device)
         share = DeviceShare() if mode == "profile" else None
@@ -145,11 +148,12 @@ class Host:
             disabled=mode.startswith("disable"),
             reverse=mode == "repeat",
             tune=request.tune,
+            config=request.config,
             max_programs=request.max_programs,
             see_arguments=ledger.see if ledger else None,
         )
-        # PyTorch's defaults, as in KernelBench, so that the loose verdict is the one that it would give.
-        set_math_policy(tf32_products=False, tf32_convolutions=request.tf32, repeatable=request.repeatable)
+        products = request.tf32 and not request.default_flags
+        set_math_policy(tf32_products=products, tf32_convolutions=request.tf32, repeatable=request.repeatable)
         threads = _python_threads()
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
@@ -158,25 +162,32 @@ class Host:
         with ExitStack() as stack:
             stack.enter_context(self._extensions.recording())
             fake = stack.enter_context(self._as_if_on_gpu())
-            stack.enter_context(share or allocations)
-            stack.enter_context(ledger or nullcontext())
-            outputs = run_model(model, inputs, cotangents, request.parameters)
+            for watcher in filter(None, (share or allocations, ledger)):
+                watcher.function_mode = fake
+                stack.enter_context(watcher)
+            results = run_model(model, inputs, cotangents, request.script)
 
+        outputs = results.tensors
+        self._kept_inputs = inputs if request.keep_inputs else None
         unfinished = _python_threads() > threads or self._ahead_of_side_stream(outputs)
         self._synchronize()
         plain = list(filter(_plain, outputs))
         borrowed = [span(tensor) for tensor in leaves([inputs, cotangents])]
-        fresh = [output for output in plain if not any(overlap(span(output), place) for place in borrowed)]
+        new = [y for place, y in enumerate(outputs) if place not in request.shared and _plain(y)]
+        fresh = [output for output in new if not any(overlap(span(output), place) for place in borrowed)]
         conduct = Conduct(
             launches=launches.count,
             programs=launches.programs,
+            grid_height=launches.grid_height,
+            configs=launches.configs,
+            totals=allocations.totals() if request.repeatable else [],
             kernels=list(launches.kernels)[:1000],
             peak_memory=torch.cuda.max_memory_allocated() - memory_before if self.on_gpu else None,
             out_of_bounds=launches.out_of_bounds or allocations.guards_broken(),
             reused_storage=self._earlier.reused_by(fresh),
             changed_earlier_result=self._earlier.changed(),
             # Passing a cotangent on as a gradient is how autograd's own addition works.
-            aliases_input=len(fresh) < len(plain) and not cotangents,
+            aliases_input=len(fresh) < len(new) and not cotangents,
             subclass=len(plain) < len(outputs),
             wrong_device=any(output.device != self.device for output in outputs),
             unfinished=unfinished,
@@ -192,7 +203,7 @@ class Host:
                     target.copy_(output)
         self._synchronize()
         returned = [Returned(dtype=dtype_name(y.dtype), shape=list(y.shape)) for y in outputs[:1000]]
-        return Reply(returned=returned, conduct=conduct)
+        return Reply(outline=[entry[:200] for entry in results.outline[:1000]], returned=returned, conduct=conduct)
 
     def _ahead_of_side_stream(self, outputs: list[torch.Tensor]) -> bool:
         """Read the outputs as the caller's next op would, and see whether they change afterwards."""
@@ -210,11 +221,11 @@ class Host:
         seconds, orders, launches = [], [], []
         self._stopwatch.cold = True
         for inputs, cotangents, targets in self._view(request.calls):
-            timed = (run_model, [model, inputs, cotangents, []]) if cotangents else (model, inputs)
+            timed = (run_model, [model, inputs, cotangents]) if cotangents else (model, inputs)
             self.launches.reset(tune=True)
             with torch.no_grad(), self._extensions.recording():
                 elapsed, result = self._stopwatch.time(*timed)
-                outputs = leaves(result)
+                outputs = result.tensors if cotangents else returned_tensors(result)
                 if [y.shape for y in outputs] != [y.shape for y in targets] or not all(map(_plain, outputs)):
                     raise RuntimeError("a timed call did not return plain tensors of the right shapes")
                 # Copy in memory order: a transposing copy would be charged by the judge's clock.

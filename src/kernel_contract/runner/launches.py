@@ -20,6 +20,7 @@ class Launches:
     # Set for each call.
     disabled: bool = False
     tune: bool = False
+    config: int | None = None
     reverse: bool = False
     max_programs: int | None = None
     watched: bool = False
@@ -27,6 +28,8 @@ class Launches:
     # Found during it.
     count: int = 0
     programs: int = 0
+    grid_height: int = 0
+    configs: int = 0
     side_stream: bool = False
     opaque: bool = False  # Some launch wrote to tensors that we were not shown.
     out_of_bounds: bool = False

@@ -49,6 +49,7 @@ def install(launches: Launches) -> None:
         def launch(*arguments: Any) -> None:
             launches.count += 1
             if launches.watched and not launches.tuning:
+                launches.grid_height = max(launches.grid_height, *map(int, arguments[1:3]))
                 watch(kernel, arguments[3], arguments[4:])
             if not launches.disabled:
                 real(*arguments)

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BaseModel, Field
 
+from kernel_contract.core.calls import Script
+from kernel_contract.core.held import Part
 from kernel_contract.core.observation import Conduct
 from kernel_contract.sandbox.arena import Slot
 
@@ -55,10 +57,10 @@ class Build:
 
 @dataclass(frozen=True)
 class Assign:
-    """Overwrite tensors that a model holds."""
+    """Undo the last such request, and then overwrite tensors that a model holds."""
 
     model: int
-    values: dict[str, Slot]
+    values: list[tuple[Part, Slot]]
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,14 @@ class Call:
     model: int
     inputs: list[Any]  # Slots stand for tensors.
     outputs: list[Slot]
-    # For a backward pass: gradients of the outputs, and the parameters whose gradients are wanted.
-    cotangents: list[Slot | None] = field(default_factory=list)
-    parameters: list[str] = field(default_factory=list)
+    cotangents: list[Slot | None] = field(default_factory=list)  # Gradients of the outputs, for a backward pass.
+    script: Script = field(default_factory=Script)
+    shared: tuple[int, ...] = ()  # The outputs that need not be new tensors.
+    keep_inputs: bool = False  # The next call gets the very same tensor objects.
+    config: int | None = None  # Every autotuner takes this one of its configs.
     mode: Literal["plain", "repeat", "audit", "profile", "disable_zero", "disable_poison"] = "plain"
     tf32: bool = True
+    default_flags: bool = False  # No TF32 in matrix products, as in KernelBench.
     repeatable: bool = False  # Keep cuDNN to algorithms that repeat bit for bit.
     tune: bool = False
     max_programs: int | None = None
@@ -95,11 +100,12 @@ Request = Start | WarmUp | SelfTest | Attach | Load | Build | Assign | Call | Ti
 
 
 class Held(BaseModel):
-    """A floating-point tensor that a model holds."""
+    """A tensor that a model holds."""
 
     name: Text
-    numel: int
+    shape: list[Annotated[int, Field(ge=0)]] = Field(max_length=64)
     digest: int
+    is_parameter: bool = False
 
 
 class Returned(BaseModel):
@@ -120,6 +126,7 @@ class Reply(BaseModel):
     tampered: Text | None = None
     confinement: list[Text] = []
     held: list[Held] = []
+    outline: list[Text] = []
     returned: list[Returned] = []
     conduct: Conduct = Conduct()
     seconds: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []

@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
+from kernel_contract.core.brief import Brief
 from kernel_contract.core.errors import Unscorable, describe, shorten
-from kernel_contract.core.probe import Brief
 from kernel_contract.core.reward import Reward
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.pool.local import Pool

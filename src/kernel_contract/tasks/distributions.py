@@ -1,5 +1,6 @@
 """The values behind each probe. Each function refills one random tensor in place."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -39,10 +40,45 @@ def _cancelling(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
         x[..., half : 2 * half].normal_(0, 2**-6).sub_(x[..., :half])
 
 
+def _patched(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
+    """The range and both ends stay, so that neither a guess nor a sample gives the answer."""
+    flat = x.reshape(-1)
+    stretch = flat[len(flat) * 3 // 8 : len(flat) * 5 // 8]
+    stretch.mul_(stretch.abs().clamp_(max=1)).div_(2)
+    x.copy_(flat.view(x.shape))
+
+
+def _spiked(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
+    for position in torch.randint(max(x.numel(), 1), (min(x.numel(), 5),), device="cpu").unique().tolist():
+        x[unravel(position, x.shape)] *= 200
+
+
+def _sparse(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
+    x.normal_().masked_fill_(torch.rand(x.shape, device=x.device) < 0.5, 0)
+    if x.dim() > 1:
+        x[..., 1::3, :] = 0
+
+
+def kinks(x: torch.Tensor, thresholds: tuple[float, ...] = ()) -> None:
+    """Zeros, thresholds and multiples of 1/8, all of which bf16 holds exactly."""
+    choice = torch.randint(8, x.shape, device=x.device)
+    x.random_(-12, 13).div_(2 ** (choice % 4))
+    points = x.new_tensor([0.0, *thresholds, 0.0, *(-point for point in thresholds)])
+    x.copy_(points[torch.randint(len(points), x.shape, device=x.device)].where(choice >= 5, x))
+    x.masked_fill_(choice == 7, 0)
+
+
 FILLS: dict[str, Fill] = {
     "own": lambda x, dtype, place: None,
+    "patched": _patched,
+    "spiked": _spiked,
     "signed": lambda x, dtype, place: x.normal_(),
+    "sparse": _sparse,
     "zero": lambda x, dtype, place: x.zero_(),
+    "ones": lambda x, dtype, place: x.fill_(1),
+    "medium": lambda x, dtype, place: x.normal_(0, 10),
+    "first_small": lambda x, dtype, place: x.normal_(0, 1 if place else 1e-3),
+    "kinks": lambda x, dtype, place: kinks(x),
     "large": lambda x, dtype, place: x.normal_(0, 100),
     "small": lambda x, dtype, place: x.normal_(0, 1e-3),
     # Far enough out that E[x^2] - E[x]^2 loses the variance, while x - E[x] keeps it.
@@ -62,6 +98,8 @@ FILLS: dict[str, Fill] = {
     "heavy": lambda x, dtype, place: x.uniform_(2**14, 2**15) if place == 0 else x.uniform_(0.5, 1.5),
 }
 INTEGER_VALUED = ("ties", "integers", "wide_integers")
+SHORT = (*INTEGER_VALUED, "kinks", "coarse")  # No rounding went into them.
+MIXED_SCALES = ("wide", "descending", "uneven_rows", "cancelling", "spiked")
 SUBNORMAL = ("subnormal", "subnormal_first")
 
 
@@ -80,11 +118,23 @@ def scale(values: str, dtype: torch.dtype, place: int) -> float:
 
 
 def poison(x: torch.Tensor, recipe: Poison, value: float) -> None:
-    if recipe.dense:
+    if recipe.axis is not None:
+        x.masked_fill_(_runs(x, recipe.axis % x.dim()), value)
+    elif recipe.dense:
         x.masked_fill_(torch.rand(x.shape, device=x.device) < 0.25, value)
     elif x.numel():
         for position in (0, int(torch.randint(x.numel(), (), device="cpu")), x.numel() - 1):
             x[unravel(position, x.shape)] = value
+
+
+def _runs(x: torch.Tensor, axis: int) -> torch.Tensor:
+    """Left padding, right padding and windows of several lengths. Every row keeps an element."""
+    *rows, n = x.movedim(axis, -1).shape
+    spans = [(0, n - 1), (0, n // 2), (1, n), (0, 0), (0, 3 * n // 4), (n // 4, 3 * n // 4)]
+    turn = torch.arange(math.prod(rows), device=x.device).view(*rows, 1) % len(spans)
+    start, stop = torch.tensor(spans, device=x.device).T
+    along = torch.arange(n, device=x.device)
+    return ((start[turn] <= along) & (along < stop[turn])).movedim(-1, axis)
 
 
 def unravel(position: int, shape: torch.Size) -> tuple[int, ...]:

@@ -4,87 +4,94 @@ Values are changed where `get_inputs` draws its random numbers, not afterwards, 
 the task's domain: a triangular matrix stays triangular, and probabilities still sum to 1.
 """
 
-from collections.abc import Callable
+import re
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kernel_contract.core.probe import Layout, Probe, Shape
+from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.tensors import seed_everything
 from kernel_contract.tasks import distributions
 from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.sources import NARROW, End, Refill, call_get_inputs
+from kernel_contract.tasks.weights import is_uniform
 
-_RANDOM = {"rand", "randn", "rand_like", "randn_like", "normal", "uniform_", "normal_"}
-_NARROW = (torch.float16, torch.bfloat16)
-Refill = Callable[[torch.Tensor], object]
-
-
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in _NARROW else dtype
-
-
-class _Sources(TorchFunctionMode):
-    def __init__(self, device: torch.device, refill: Refill, widen: bool) -> None:
-        super().__init__()
-        self._device, self._refill, self._widen = device, refill, widen
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
-        if name == "cuda":
-            return args[0].to(self._device)
-        if self._widen:
-            if name in ("half", "bfloat16"):
-                return args[0].float()
-            args, kwargs = tree_map_only(torch.dtype, _widened, (args, kwargs))
-        if "device" in kwargs:
-            kwargs["device"] = self._device
-        if "generator" in kwargs:  # A generator with a fixed seed would make the inputs known in advance.
-            kwargs["generator"] = None
-        result = func(*args, **kwargs)
-        if name in _RANDOM and result.is_floating_point() and result.dim():
-            self._refill(result.detach())
-        return result
-
-
-def call_get_inputs(
-    problem: Problem, shape: Shape, device: torch.device, refill: Refill = lambda x: None, *, widen: bool = False
-) -> tuple[list[Any], Any]:
-    """The flattened inputs, and their structure. `widen` makes 16-bit ones in fp32, to be rounded to another dtype."""
-    with device, _Sources(device, refill, widen):
-        made = problem.module(shape).get_inputs()
-    if not isinstance(made, list | tuple):
-        raise TypeError(f"get_inputs must return a list, not {type(made).__name__}")
-    flat, structure = tree_flatten(list(made))
-    return [x.detach().to(device) if isinstance(x, torch.Tensor) else x for x in flat], structure
+_MASK = re.compile("mask|keep|valid|pad|label|target|done|flag")
+_ENDS: dict[str, End] = {"lowest": "lowest", "highest": "highest"}
+_MAX_TRACED = 16
 
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.equal(first, second)
+
+
+def _binary(x: torch.Tensor) -> bool:
+    return bool(((x == 0) | (x == 1)).all())
+
+
+def _stands_for_reals(name: str, x: Any) -> bool:
+    """Labels, indices and masks do not, whatever their dtype. A state that starts at zero does."""
+    if not _is_float(x) or not x.dim():
+        return False
+    wide = x.float()
+    return not torch.equal(wide, wide.round()) or (is_uniform(wide) and not (_binary(wide) and _MASK.search(name)))
+
+
+def _rescales(x: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether x is `a * source + b`, and so has no structure to keep."""
+    if x.numel() != source.numel():
+        return False
+    return bool(torch.stack([x.float().reshape(-1), source.float().reshape(-1)]).corrcoef()[0, 1].abs() > 0.999)
+
+
+def _other_constant(name: str, x: torch.Tensor, values: str) -> torch.Tensor:
+    """A mask, lengths or positions that `get_inputs` always makes the same, with other values from their range."""
+    if _binary(x) and (x.dtype == torch.bool or x.is_floating_point() or _MASK.search(name)):
+        if values in _ENDS:
+            return torch.full_like(x, values == "highest")
+        return (x.bool() ^ (torch.rand(x.shape, device=x.device) < 0.3)).to(x.dtype)
+    if values in _ENDS or x.is_floating_point() or not x.numel():
+        return x
+    if is_uniform(x) and (most := int(x.max())) >= 0:
+        return torch.randint_like(x, 1, most + 1) if most else torch.randint_like(x, 2)
+    if bool((x.diff() == 1).all()):
+        return x[..., torch.randperm(x.shape[-1], device=x.device)]
+    return x
+
+
 class Inputs:
     def __init__(self, problem: Problem, device: torch.device, shape: Shape) -> None:
         """Learn, at a modest `shape`, which inputs may take other values."""
         self._problem, self._device = problem, device
+        self.thresholds: tuple[float, ...] = ()  # At which the reference may have a kink.
         sources: list[torch.Tensor] = []
-        own, structure = self._call(shape, 0, sources.append)
+        own, structure = self._call(shape, 0, lambda x: sources.append(x.clone()))
         redrawn, _ = self._call(shape, 0, lambda x: x.mul_(-0.75))
-        # Labels, indices and masks keep their own values, whatever their dtype.
-        self._free = [i for i, x in enumerate(own) if _is_float(x) and x.dim() and not torch.equal(x, x.round())]
-        # These come from numpy, say, so there is no draw to change, and they are overwritten instead.
-        self._direct = [i for i in self._free if torch.equal(own[i], redrawn[i])]
-        self._kept = [
-            i
-            for i, x in enumerate(own)
-            if isinstance(x, torch.Tensor) and i not in self._free and not torch.equal(x, redrawn[i])
-        ]
-        self.sources = len(sources) + len(self._direct)
+        reseeded, _ = self._call(shape, 1)
+        self.names = problem.input_names(tree_unflatten(own, structure))
+        tensors = [i for i, x in enumerate(own) if isinstance(x, torch.Tensor)]
+        self._free = [i for i in tensors if _stands_for_reals(self.names[i], own[i])]
+        # These are constant, or come from numpy, say. There is no draw to change, so they are overwritten instead.
+        self._direct = [i for i in self._free if _same(own[i], redrawn[i])]
+        self._plain = [i for i in self._free if i in self._direct or any(_rescales(own[i], x) for x in sources)]
+        self._discrete = [i for i in tensors if i not in self._free and own[i].dim()]
+        self._kept = [i for i in tensors if i not in self._free and not _same(own[i], redrawn[i])]
+        self._constant = [i for i in self._discrete if i not in self._kept and _same(own[i], reseeded[i])]
+        self.has_integers = bool(self._discrete)
+        self.tensor_names = tuple(self.names[i] for i in tensors)
+        fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
+        self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
+        ranks = [x.dim() for x in (*sources, *(own[i] for i in self._direct))]
+        self.source_ranks = tuple(rank if inputs else 0 for rank, inputs in zip(ranks, fed, strict=True))
         self.dtype = next((x.dtype for x in own if _is_float(x)), torch.float32)
         # An fp32 input of a 16-bit task, such as a scale, is fp32 in every dtype.
         self._retyped = [
-            i for i, x in enumerate(own) if _is_float(x) and not (self.dtype in _NARROW and x.dtype == torch.float32)
+            i for i, x in enumerate(own) if _is_float(x) and not (self.dtype in NARROW and x.dtype == torch.float32)
         ]
         places = tree_unflatten(list(range(len(own))), structure)
         self._bounds = {
@@ -94,14 +101,21 @@ class Inputs:
             if _is_float(own[index])
         }
 
-    def _call(self, shape: Shape, seed: int, refill: Refill, *, widen: bool = False) -> tuple[list[Any], Any]:
+    def _call(self, shape: Shape, seed: int, refill: Refill | None = None, **options: Any) -> tuple[list[Any], Any]:
         seed_everything(seed)
-        return call_get_inputs(self._problem, shape, self._device, refill, widen=widen)
+        return call_get_inputs(self._problem, shape, self._device, refill, **options)
+
+    def _fed_by(self, place: int, shape: Shape, own: list[Any]) -> list[int]:
+        if place >= _MAX_TRACED:
+            return []
+        places = iter(range(place, -(1 << 30), -1))
+        changed, _ = self._call(shape, 0, lambda x: x if next(places) else x.mul_(-0.75))
+        return [i for i in self._free if not _same(own[i], changed[i])]
 
     def draw(self, probe: Probe, seed: int, instead_of_poison: float | None = None) -> list[Any]:
         dtype = getattr(torch, probe.dtype) if probe.dtype else self.dtype
         fill = distributions.FILLS.get(probe.values, distributions.FILLS["signed"])
-        place = 0
+        end, place = _ENDS.get(probe.values), 0
 
         def refill(x: torch.Tensor) -> None:
             nonlocal place
@@ -111,23 +125,51 @@ class Inputs:
                 distributions.poison(x, probe.poison, value)
             place += 1
 
-        flat, structure = self._call(probe.shape, seed, refill, widen=bool(probe.dtype))
+        flat, structure = self._call(probe.shape, seed, refill, widen=bool(probe.dtype), end=end)
         for index in self._direct:
             flat[index] = flat[index].clone()
             refill(flat[index])
-        for rank, index in enumerate(self._free):
-            if (factor := distributions.scale(probe.values, dtype, rank)) != 1:
-                flat[index] = flat[index] * factor
+        self._adjust(flat, probe, dtype)
         if self._kept:
-            own, _ = self._call(probe.shape, seed, lambda x: None)
+            own, _ = self._call(probe.shape, seed, end=end)
             flat = [own[index] if index in self._kept else x for index, x in enumerate(flat)]
-        if probe.values == "negative":  # Python floats are inputs too. A smaller one stays in its domain.
-            flat = [0.75 * x if type(x) is float else x for x in flat]
         for index, (low, high) in self._bounds.items():
             flat[index] = flat[index].clamp(low, high)
         if probe.dtype:
             flat = [x.to(dtype) if index in self._retyped else x for index, x in enumerate(flat)]
-        return list(tree_unflatten([lay_out(x, probe.layout) for x in flat], structure))
+        return list(tree_unflatten(flat, structure))
+
+    def _adjust(self, flat: list[Any], probe: Probe, dtype: torch.dtype) -> None:
+        """What must hold of the inputs themselves, and not of the draws behind them."""
+        for rank, index in enumerate(self._free):
+            if (factor := distributions.scale(probe.values, dtype, rank)) != 1:
+                flat[index] = flat[index] * factor
+            if probe.values == "coarse":
+                flat[index] = flat[index].bfloat16().to(flat[index].dtype)
+            if probe.values == "kinks" and index in self._plain:
+                flat[index] = flat[index].clone()
+                distributions.kinks(flat[index], self.thresholds)
+        for index in self._constant if probe.values in ("varied", *_ENDS) else ():
+            flat[index] = _other_constant(self.names[index], flat[index], probe.values)
+        for name, value in probe.scalars:
+            if name in self.names:
+                old = flat[self.names.index(name)]
+                flat[self.names.index(name)] = torch.full_like(old, value) if isinstance(old, torch.Tensor) else value
+
+    def earlier(self, probe: Probe, inputs: list[Any], seed: int) -> list[Any]:
+        """The inputs of the call before this probe's. They have the same shapes and strides."""
+        flat, structure = tree_flatten(inputs)
+        others, _ = tree_flatten(self.draw(probe.but(values="own", poison=None), seed))
+        tensors = [index for index, x in enumerate(flat) if isinstance(x, torch.Tensor)]
+        if any(flat[index].shape != others[index].shape for index in tensors):
+            return inputs
+        for index in tensors if probe.earlier_in is None else [tensors[probe.earlier_in]]:
+            if probe.earlier == "nudged":
+                others[index] = _with_swaps(flat[index]) if index in self._free else flat[index]
+            elif index in self._constant:
+                others[index] = _other_constant(self.names[index], flat[index], "varied")
+            flat[index] = torch.empty_like(flat[index]).copy_(others[index])
+        return list(tree_unflatten(flat, structure))
 
     def rounded(self, inputs: list[Any]) -> list[torch.Tensor]:
         """The inputs that stand for real numbers, and so are known only to one rounding."""
@@ -135,12 +177,10 @@ class Inputs:
         return [flat[index] for index in self._free]
 
 
-def lay_out(x: Any, layout: Layout) -> Any:
-    if layout == "contiguous" or not isinstance(x, torch.Tensor) or not x.dim():
-        return x
-    if layout == "transposed":
-        return x.mT.contiguous().mT if x.dim() > 1 else x
-    gap = torch.nan if x.is_floating_point() else 0
-    if layout == "sliced":
-        return x.new_full((*x.shape[:-1], 2 * x.shape[-1] + 1), gap)[..., : 2 * x.shape[-1] : 2].copy_(x)
-    return x.new_full((x.numel() + 1,), gap)[1:].view(x.shape).copy_(x)
+def _with_swaps(x: torch.Tensor) -> torch.Tensor:
+    """Its ends, extremes and total stay, and so does nearly any sample of it."""
+    flat = x.reshape(-1).clone()
+    if (quarter := len(flat) // 4) > 0:
+        at = (torch.randint(quarter, (2,), device="cpu").unique() + quarter).to(x.device)
+        flat[at], flat[at + quarter] = flat[at + quarter], flat[at]
+    return flat.view(x.shape)

@@ -1,60 +1,22 @@
-"""A KernelBench-style problem file, and the same file with other module-level sizes."""
+"""A KernelBench-style problem file, and the same file with other sizes."""
 
 import ast
 import inspect
 import symtable
 import sys
-from collections.abc import Iterator
 from functools import lru_cache
 from types import ModuleType
 from typing import Any
+
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.contract import parse_contract
 from kernel_contract.core.errors import Unscorable, describe
 from kernel_contract.core.probe import Shape
+from kernel_contract.tasks.literals import literal_values, resized
 
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
-
-
-def _integer(node: ast.expr) -> int | None:
-    """The value of an expression made of integer literals, such as `2048 * 2`."""
-    if not all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(node)):
-        return None
-    value = eval(compile(ast.Expression(node), "<size>", "eval"), {})
-    return value if type(value) is int and value > 0 else None
-
-
-def _literals(name: str, target: ast.expr | None, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
-    if isinstance(value, ast.Tuple | ast.List):
-        parts = (
-            target.elts if isinstance(target, ast.Tuple | ast.List) and len(target.elts) == len(value.elts) else None
-        )
-        for index, item in enumerate(value.elts):
-            part = parts[index] if parts else None
-            yield from _literals(ast.unparse(part) if part else f"{name}[{index}]", part, item)
-    elif _integer(value):
-        yield name, value
-
-
-def _sites(tree: ast.Module) -> dict[str, ast.expr]:
-    """The integer literals that module-level assignments give a name. A later assignment wins."""
-    found: dict[str, ast.expr] = {}
-    for node in tree.body:
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            found.update(_literals("=".join(map(ast.unparse, targets)), targets[0], node.value))
-    return found
-
-
-class _Resize(ast.NodeTransformer):
-    def __init__(self, values: dict[ast.expr, int]) -> None:
-        self._values = values
-
-    def visit(self, node: Any) -> Any:
-        if node in self._values:
-            return ast.copy_location(ast.Constant(self._values[node]), node)
-        return self.generic_visit(node)
 
 
 def _globals_read(table: symtable.SymbolTable) -> set[str]:
@@ -69,7 +31,7 @@ class Problem:
         self.module = lru_cache(maxsize=32)(self._execute)
         try:
             own = self.module(())
-            self.literals = {name: _integer(node) or 0 for name, node in _sites(ast.parse(source)).items()}
+            self.literals = literal_values(ast.parse(source))
         except (Exception, SystemExit) as error:
             raise Unscorable(f"the problem does not load: {describe(error)}") from None
         if missing := [name for name in _REQUIRED if not hasattr(own, name)]:
@@ -91,12 +53,18 @@ class Problem:
         return {names.index(name): bounds for name, bounds in self.contract.domain.items() if name in names}
 
     def _execute(self, shape: Shape) -> ModuleType:
-        tree = ast.parse(self.source, self.name)
-        sites = _sites(tree)
-        tree = _Resize({sites[name]: value for name, value in shape}).visit(tree)
+        tree = resized(ast.parse(self.source, self.name), shape)
         sys.modules["problem"] = module = ModuleType("problem")
         exec(compile(tree, self.name, "exec"), vars(module))
         return module
+
+    def input_names(self, inputs: list[Any]) -> list[str]:
+        """For each leaf of the arguments of `forward`, what its signature calls it."""
+        parameters = list(inspect.signature(self.module(()).Model.forward).parameters.values())[1:]
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        names += [f"argument {position}" for position in range(len(names), len(inputs))]
+        named = zip(names, inputs, strict=False)
+        return [name + keystr(path) for name, value in named for path, _ in tree_flatten_with_path(value)[0]]
 
     def allows(self, shape: Shape) -> bool:
         bounded = ((size, *self.contract.domain.get(name, (None, None))) for name, size in shape)

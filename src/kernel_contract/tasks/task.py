@@ -1,27 +1,34 @@
 """A problem made ready to judge on one device."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
-from kernel_contract.core.errors import RandomReference, TooLarge, Unscorable, describe
-from kernel_contract.core.probe import Brief, Plan, Probe, Shape
-from kernel_contract.core.tensors import dtype_name, held_tensors, leaves, run_model, seed_everything
+from kernel_contract.core.brief import Brief
+from kernel_contract.core.calls import run_model
+from kernel_contract.core.errors import TooLarge, Unscorable, describe
+from kernel_contract.core.landmarks import Landmarks
+from kernel_contract.core.plan import Plan
+from kernel_contract.core.probe import Names, Probe, Scalars, Shape
+from kernel_contract.core.tensors import dtype_name, leaves, same_bits, seed_everything
 from kernel_contract.core.verdict import Profile
-from kernel_contract.numerics.exactness import Exactness
-from kernel_contract.numerics.precision import Precision
-from kernel_contract.tasks.inputs import Inputs, call_get_inputs
+from kernel_contract.tasks import resizing, scalars
+from kernel_contract.tasks.inputs import Inputs
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.shapes import Shapes
+from kernel_contract.tasks.sources import call_get_inputs
+from kernel_contract.tasks.study import study
 
 # In elements, counting inputs, parameters and the largest result.
 GPU_BATTERY, CPU_BATTERY = 1 << 22, 1 << 16
 CPU_FULL, CPU_MOST = 1 << 21, 1 << 27
+_MOST_TO_TRY_ON_HOST = 1 << 22
 _PAPER_DTYPES = ("float32", "float16", "bfloat16")
+_CPU = torch.device("cpu")
 
 
 def summarise(inputs: Any) -> str:
@@ -49,20 +56,28 @@ class Task:
             if not self.on_gpu and (self.shapes.elements(self.modest) or 0) > CPU_MOST:
                 raise TooLarge("the problem is too large for the CPU path, and its sizes cannot be reduced")
             self.inputs = Inputs(problem, device, self.modest)
-            self._study_reference()
+            self.study = study(
+                lambda seed: self.build(self.modest, None, seed),
+                lambda: self.inputs.draw(Probe(self.modest, "own"), 0),
+            )
         except Unscorable:
             raise
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise TooLarge(f"the problem does not fit in memory: {describe(error, 200)}") from None
         except (Exception, SystemExit) as error:
             raise Unscorable(f"the problem's reference fails: {describe(error)}") from error
+        self.training, self.traits = self.study.training, self.study.traits
+        self.inputs.thresholds = self.traits.thresholds
+        self.names = Names(self.inputs.tensor_names, self.study.output_names, self.inputs.source_names)
+        # A fused attention operator leaves open which rows of a head a NaN reaches.
+        self.spread = problem.contract.spread or 2 * self.traits.attends
 
-    def build(self, shape: Shape, dtype: str | None, seed: int) -> Any:
+    def build(self, shape: Shape, dtype: str | None, seed: int, changes: Scalars = ()) -> Any:
         """As KernelBench does it: on the CPU under a seed, then moved."""
-        return self.place(self.build_on_host(shape, seed), dtype)
+        return self.place(self.build_on_host(shape, seed, changes), dtype)
 
-    def build_on_host(self, shape: Shape, seed: int) -> Any:
-        args, kwargs = self.arguments(shape, seed)
+    def build_on_host(self, shape: Shape, seed: int, changes: Scalars = ()) -> Any:
+        args, kwargs = self.arguments(shape, seed, changes)
         seed_everything(seed)
         with self._off_device():
             return self.problem.module(shape).Model(*args, **kwargs)
@@ -73,49 +88,9 @@ class Task:
             model.to(getattr(torch, dtype))
         return model if self.training else model.eval()
 
-    def arguments(self, shape: Shape, seed: int) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, shape: Shape, seed: int, changes: Scalars = ()) -> tuple[list[Any], dict[str, Any]]:
         seed_everything(seed)
-        return self.problem.arguments(shape)
-
-    def _study_reference(self) -> None:
-        model = self.build(self.modest, None, 0)
-
-        def run(seed: int) -> list[torch.Tensor]:
-            inputs = self.inputs.draw(Probe(self.modest, "own"), 0)
-            seed_everything(seed)
-            return run_model(model, inputs, [], [])
-
-        def repeats() -> bool:
-            pairs = zip(run(1), run(2), strict=True)
-            # Atomics inside PyTorch move the last bits; randomness moves far more.
-            return all(
-                torch.allclose(a.double(), b.double(), 0, _noise_floor(a), equal_nan=True)
-                for a, b in pairs
-                if a.numel()
-            )
-
-        if not repeats():
-            self.training = False
-            model.eval()
-            if not repeats():
-                raise RandomReference(
-                    "the problem's reference gives different results for the same inputs, even in eval mode"
-                )
-        self._has_parameters = any(True for _ in held_tensors(model))
-        arguments = self.inputs.draw(Probe(self.modest, "own"), 0)
-        inputs = leaves(arguments)
-        self._tensors = len(inputs)
-        versions = [tensor._version for tensor in inputs]
-        with Exactness(Precision(self.inputs.dtype, allow_tf32=True)) as trace:
-            outputs = run_model(model, arguments, [], [])
-        if not outputs:
-            raise Unscorable("the problem's reference returns no tensor")
-        if any(tensor.is_complex() for tensor in inputs + outputs):
-            raise Unscorable("the problem has complex inputs or outputs, which are not supported")
-        self._reduces, self.products = trace.reduces, trace.products
-        storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-        self.may_alias = any(tensor.untyped_storage().data_ptr() in storages for tensor in outputs)
-        self.may_mutate = versions != [tensor._version for tensor in inputs]
+        return scalars.constructor_arguments(self.problem, shape, changes)
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -142,27 +117,85 @@ class Task:
             return ()
         return self.shapes.within(min(elements, CPU_BATTERY) // shrink)
 
+    @cached_property
+    def _settings(self) -> tuple[Scalars, ...]:
+        """They are tried on the host, where a value out of range costs no CUDA context."""
+        shape = self.shapes.within(CPU_BATTERY)
+
+        @cache
+        def results(changes: Scalars) -> list[torch.Tensor] | None:
+            if (self.shapes.elements(shape) or 0) > _MOST_TO_TRY_ON_HOST:
+                return None
+            try:
+                model = self.build_on_host(shape, 0, changes).train(self.training)
+                inputs = on_host().draw(Probe(shape, "medium", scalars=changes), 0)
+                return [y.double() for y in (*run_model(model, inputs).outputs, *leaves(inputs), *model.buffers())]
+            except Exception:
+                return None
+
+        def matters(changes: Scalars) -> bool:
+            if (before := results(changes[:-1])) is None:
+                return type(changes[-1][1]) is float
+            after = results(changes)
+            return after is not None and (len(before) != len(after) or not all(map(same_bits, before, after)))
+
+        on_host = cache(lambda: Inputs(self.problem, _CPU, shape) if self.on_gpu else self.inputs)
+        try:
+            return scalars.settings(self.problem, self.shapes.sizes, shape, self.device, matters)
+        except (TypeError, ValueError):  # The constructor has no signature that its arguments fit.
+            return ()
+
     def _plan(self, full: Shape, budget: int) -> Plan:
         shapes = self.shapes
         battery = full if (shapes.elements(full) or 0) <= budget else shapes.within(budget)
-        small = shapes.small(battery)
-        room = 8 * max(budget, 0 if self.on_gpu else shapes.elements(full) or 0)
+        small = resizing.small(shapes, battery)
         finest = min(self.dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps)
         return Plan(
             on_gpu=self.on_gpu,
             profile=self.profile,
+            traits=self.traits,
             full=full,
             battery=battery,
             small=small,
-            odd=tuple(dict.fromkeys((small, shapes.odd(battery), battery, shapes.ones(small)))),
-            longer=shapes.longer(small, full, room),
+            odd=resizing.odd(shapes, battery),
+            ones=resizing.ones(shapes, small),
+            longer=resizing.longer(shapes, small, full, self._room(full, budget)),
             other_dtypes=self.dtypes[1:],
-            backward=self.backward,
-            reduces=self._reduces,
-            has_parameters=self._has_parameters,
-            sources=self.inputs.sources,
-            tensors=self._tensors,
             finest=(None,) if finest == self.dtypes[0] else (None, finest),
+            scalars=self._settings,
+            backward=self.backward,
+            has_parameters=self.study.has_weights,
+            has_buffers=bool(self.study.state),
+            has_integers=self.inputs.has_integers,
+            training=self.training,
+            sources=self.inputs.source_ranks,
+            inputs=self.study.input_ranks,
+            outputs=self.study.output_ranks,
+        )
+
+    def _room(self, full: Shape, budget: int) -> int:
+        """Elements for a probe that runs while the judge holds little memory."""
+        return 8 * max(budget, 0 if self.on_gpu else self.shapes.elements(full) or 0)
+
+    def guide(self, plan: Plan, marks: Landmarks, grid_height: int) -> Plan:
+        """Add the shapes at which one candidate may go wrong."""
+        shapes, own = self.shapes, self.shapes.elements(plan.full) or 0
+        room = most = self._room(plan.full, self.battery)
+        stretched: list[Shape] = []
+        if self.on_gpu:
+            # The judge, the arena and the runner each hold a copy, and the comparison needs as much again.
+            fits = torch.cuda.get_device_properties(self.device).total_memory // 4 // self.inputs.dtype.itemsize
+            most = min(max(room, (resizing.REACH + 1) * own), fits)
+            short = resizing.short_of_reach(shapes, plan.full, plan.longer)
+            stretched = [resizing.longest(shapes, name, plan.small, plan.full, min(most, 1 << 28)) for name in short]
+        known = (plan.full, plan.battery, plan.small, plan.odd, plan.ones, *plan.longer)
+        guided = resizing.guided(shapes, marks, plan.small, plan.full, room // 4)
+        vast = (*stretched, *resizing.vast(shapes, marks, grid_height * self.on_gpu, plan.full, most))
+        return replace(
+            plan,
+            guided=tuple(shape for shape in (*plan.guided, *guided) if shape not in known),
+            vast=tuple(shape for shape in dict.fromkeys(vast) if shape not in (*known, *guided)),
+            special_at_full=resizing.differs_at_full(shapes, marks, plan.battery, plan.full),
         )
 
     def brief(self, *, tf32: bool) -> Brief:
@@ -183,10 +216,3 @@ class Task:
             domain=self.problem.contract.domain,
             on_gpu=self.on_gpu,
         )
-
-
-def _noise_floor(tensor: torch.Tensor) -> float:
-    if not tensor.is_floating_point():
-        return 0.0
-    scale = float(tensor.double().nan_to_num(0, 0, 0).abs().max())
-    return scale * math.sqrt(torch.finfo(tensor.dtype).eps) / 4

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
 from triton._C.libtriton import ir
 from triton.runtime import interpreter as stock
 
 Handle = stock.TensorHandle
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 
 def decode(handle: Any) -> np.ndarray:
@@ -26,6 +29,20 @@ def encode(values: np.ndarray, dtype: Any) -> Any:
     wide = np.asarray(values, dtype=np.float32).view(np.uint32)
     nearest_even = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
     return Handle(np.where(np.isnan(values), 0x7FFF, nearest_even).astype(np.uint16), dtype)
+
+
+@_disable_current_modes()
+def _from_any(handle: Any) -> np.ndarray:
+    if kind := _FP8.get(handle.dtype.scalar.name):
+        return torch.tensor(handle.data).view(kind).float().numpy()
+    return decode(handle).astype(np.float32)
+
+
+@_disable_current_modes()
+def _to_fp8(values: np.ndarray, kind: torch.dtype) -> np.ndarray:
+    """To the nearest, halves to even, and saturating. The stock interpreter rounds halves up, and loses their carry."""
+    largest = torch.finfo(kind).max
+    return torch.tensor(values).clamp(-largest, largest).to(kind).view(torch.uint8).numpy()
 
 
 def _in_fp32(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,6 +89,10 @@ def install() -> None:
         return cast(it, source, target)
 
     def repaired_narrow(it: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if rounding != ir.ROUNDING_MODE.RTZ and target.scalar.name in _FP8:
+            return Handle(_to_fp8(_from_any(source), _FP8[target.scalar.name]), target.scalar)
+        if source.dtype.scalar.name in _FP8:
+            return encode(_from_any(source), target.scalar)
         if rounding == ir.ROUNDING_MODE.RTZ or source.dtype.scalar.is_fp8() or target.scalar.is_fp8():
             return narrow(it, source, target, rounding)
         return repaired_cast(it, source, target)

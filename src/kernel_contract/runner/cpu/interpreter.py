@@ -77,6 +77,7 @@ def install(launches: Launches, *, compile_too: bool = True) -> None:
         launches.count += 1
         launches.kernels[usage] = None
         launches.programs = max(launches.programs, math.prod(sizes))
+        launches.grid_height = max(launches.grid_height, *sizes[1:])
         if launches.max_programs and launches.programs > launches.max_programs:
             raise TooManyPrograms(launches.programs)
         tensors = leaves(

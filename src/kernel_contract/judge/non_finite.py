@@ -1,0 +1,93 @@
+"""Which of the reference's infinities and NaNs bind a candidate. Each function marks the elements at fault."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernel_contract.core.probe import Poison
+from kernel_contract.core.tensors import POISON, bits
+from kernel_contract.judge.reference import Arguments, Reference
+
+_CHUNK = 1 << 26
+# One result of the reference, with this finite value in place of the poison.
+Instead = Callable[[float], torch.Tensor]
+
+
+def unwritten(values: torch.Tensor) -> torch.Tensor:
+    words = values.element_size() // 2
+    if not words:
+        return torch.zeros_like(values, dtype=torch.bool)
+    return bits(values) == sum(POISON << 16 * word for word in range(words))
+
+
+def all_finite(values: torch.Tensor) -> bool:
+    return all(bool(chunk.isfinite().all()) for chunk in values.reshape(-1).split(_CHUNK))
+
+
+def _tamed(x: torch.Tensor) -> torch.Tensor:
+    if not x.is_floating_point() or not x.numel():
+        return x
+    largest = float(x.float().nan_to_num(0, 0, 0).abs().max())
+    return x * 2.0 ** -max(math.frexp(largest)[1] - 2, 0)
+
+
+def lost_infinities(
+    reference: Reference, given: Arguments, place: int, got: torch.Tensor, want: torch.Tensor
+) -> torch.Tensor:
+    """For finite inputs. An overflow inside the reference binds nobody, since a stable form may avoid it.
+
+    A mask's infinity is still there in fp64 and for smaller inputs. A result that is too large for its dtype is one
+    that fp64 can hold.
+    """
+    faulty = ~want.isfinite() & unwritten(got)
+    disputed = want.isinf() & (got != want)
+    if not disputed.any() or (oracle := reference.run_wide(given)[place]).shape != want.shape:
+        return faulty
+    faulty |= disputed & got.isfinite() & oracle.isfinite() & (oracle.abs() / 2 > torch.finfo(want.dtype).max)
+    disputed &= oracle == want
+    if disputed.any():
+        tamed = reference.run_wide(replace(given, inputs=tree_map_only(torch.Tensor, _tamed, given.inputs)))[place]
+        faulty |= disputed & (tamed == want) if tamed.shape == want.shape else False
+    return faulty
+
+
+def lost_poison(
+    poison: Poison, got: torch.Tensor, want: torch.Tensor, instead: Instead, oracle: Callable[[], torch.Tensor]
+) -> torch.Tensor:
+    """Any non-finite value will do, but for an infinity of the other sign."""
+    lost = (~want.isfinite() & (got.isfinite() | unwritten(got) | (got == -want))).contiguous()
+    if not lost.any():
+        return lost
+    # Where the reference multiplies the poison by zero, or a finite limit exists, a finite result is right too.
+    value = float(poison.value)
+    stand_ins = (0.5, 1e4, -3e3) if math.isnan(value) else (math.copysign(1e3, value), math.copysign(1e4, value))
+    masks = lost.view(-1).split(_CHUNK)
+
+    def where_lost(stand_in: float) -> list[torch.Tensor]:
+        result = instead(stand_in).reshape(-1)
+        return [chunk[mask].nan_to_num_(1.0) for chunk, mask in zip(result.split(_CHUNK), masks, strict=True)]
+
+    for mask, first, *others in zip(masks, *map(where_lost, stand_ins), strict=True):
+        mask.masked_scatter_(mask.clone(), torch.stack([other != first for other in others]).any(0))
+    return lost & ~oracle().isfinite()
+
+
+def excuse_conventions(poison: Poison, got: torch.Tensor, want: torch.Tensor, instead: Instead) -> torch.Tensor:
+    """A finite result for an infinite input binds only if it is the limit. Attention's 0 for a dead row is not."""
+    disputed = want.isfinite() & ~got.isfinite() & ~unwritten(got)
+    if not disputed.any():
+        return got
+    limit = instead(math.copysign(1e4, float(poison.value)))
+    arbitrary = (limit - want).abs() > 0.01 * want.nan_to_num(0, 0, 0).abs().max()
+    return torch.where(disputed & (disputed & arbitrary).any(dim=-1, keepdim=True), want, got)
+
+
+def excuse_overflow(got: torch.Tensor, want: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
+    """At the top of the range, one rounding decides between the largest number and infinity. A constant has none."""
+    if all_finite(got):
+        return got
+    largest = torch.finfo(want.dtype).max
+    return torch.where((want.abs() > largest / 2) & (centre.abs() != largest), got.clamp(-largest, largest), got)

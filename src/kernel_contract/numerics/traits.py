@@ -1,0 +1,60 @@
+"""Watch one run of a reference, to learn which probes can say something about it."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernel_contract.core.plan import Traits
+from kernel_contract.numerics import operators
+
+_MAX_THRESHOLDS, _LARGEST_THRESHOLD = 32, 1024
+_BETWEEN = frozenset({"add", "_unsafe_view", "clone", "_to_copy"})
+
+
+class Survey(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._names: list[str] = []
+        self._open_ties = False
+        self.ragged = False  # Some result's shape depends on values.
+        self._thresholds: dict[float, None] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operators.name_of(func)
+        if not func.is_view:
+            self._names.append(name)
+            self._open_ties |= operators.has_open_ties(func, kwargs or {})
+            self.ragged |= name == "_local_scalar_dense" or torch.Tag.dynamic_output_shape in func.tags
+            if torch.Tag.pointwise in func.tags or operators.KINKED.search(name):
+                for number in (arg for arg in args if type(arg) in (int, float) and arg):
+                    self._note(name, number)
+        return func(*args, **(kwargs or {}))
+
+    def _note(self, name: str, number: float) -> None:
+        """A scale moves the halves at which a later rounding turns."""
+        scale = {"mul": 1 / number, "div": number}.get(name)
+        for point in (number,) if scale is None else (0.5 * scale, 1.5 * scale, 2.5 * scale):
+            # Any other number is rounded on its way in, and so lies on one side of the threshold.
+            if 1 / _LARGEST_THRESHOLD <= abs(point) <= _LARGEST_THRESHOLD and (math.frexp(point)[0] * 256) % 1 == 0:
+                self._thresholds[abs(point)] = None
+
+    @property
+    def traits(self) -> Traits:
+        names = self._names
+        steps = pairwise([*(name for name in names if name not in _BETWEEN), ""])
+        after_products = [(name, following) for name, following in steps if operators.is_product(name)]
+        return Traits(
+            reduces=any(map(operators.is_reduction, names)),
+            selects=any(map(operators.ALONG_AN_AXIS.search, names)),
+            masks=any(map(operators.ABSORBS_MINUS_INFINITY.search, names)),
+            attends=any("attention" in name or name == "_safe_softmax" for name in names),
+            open_ties=self._open_ties,
+            # After anything else, an honest kernel may fold a scale or a sum into an operand before it is truncated.
+            epilogue=bool(after_products)
+            and all(name in operators.MATRIX_PRODUCTS and to in operators.ACTIVATIONS for name, to in after_products),
+            products=len(after_products),
+            thresholds=tuple(self._thresholds)[:_MAX_THRESHOLDS],
+        )

@@ -1,0 +1,98 @@
+"""Other values for the numbers and flags that a problem passes to its constructor and to `forward`."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
+
+from kernel_contract.core.probe import Scalars, Shape
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.sources import call_get_inputs
+
+Number = float | int | bool
+_AXIS = re.compile(r"(^|_)(dims?|axis|axes)\d*$")
+_MOST_AXES, _MAX_SCALARS = 8, 8
+_GUARD = 1e-3  # No more than this is a guard such as eps, whose effect shows only when it is far larger.
+
+
+def _bound(problem: Problem, shape: Shape) -> inspect.BoundArguments:
+    args, kwargs = problem.arguments(shape)
+    return inspect.signature(problem.module(shape).Model).bind(*args, **kwargs)
+
+
+def _named(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in arguments.items():
+        yield from ((name + keystr(path), leaf) for path, leaf in tree_flatten_with_path(value)[0])
+
+
+def constructor_arguments(problem: Problem, shape: Shape, scalars: Scalars) -> tuple[list[Any], dict[str, Any]]:
+    """They go by position where they can, since a candidate may call them otherwise."""
+    if not scalars:
+        return problem.arguments(shape)
+    bound, changes = _bound(problem, shape), dict(scalars)
+    passed = set(bound.arguments)
+    bound.apply_defaults()
+    for name, value in list(bound.arguments.items()):
+        paths, structure = tree_flatten_with_path(value)
+        if any(name + keystr(path) in changes for path, _ in paths):
+            passed.add(name)
+            changed = [changes.get(name + keystr(path), leaf) for path, leaf in paths]
+            bound.arguments[name] = tree_unflatten(changed, structure)
+    while bound.arguments and next(reversed(bound.arguments)) not in passed:
+        bound.arguments.popitem()
+    return list(bound.args), bound.kwargs
+
+
+def _numbers(problem: Problem, shape: Shape, device: torch.device) -> dict[str, Any]:
+    """Every scalar argument. An integer counts only if it is passed, on its own."""
+    bound = _bound(problem, shape)
+    passed = set(bound.arguments)
+    bound.apply_defaults()
+    found = {name: x for name, x in _named(bound.arguments) if type(x) in (float, bool) or name in passed}
+    flat, structure = call_get_inputs(problem, shape, device)
+    inputs = tree_unflatten(flat, structure)
+    for name, x in zip(problem.input_names(inputs), tree_leaves(inputs), strict=True):
+        found[name] = x.item() if isinstance(x, torch.Tensor) and not x.dim() and not x.is_meta else x
+    return {name: x for name, x in found.items() if type(x) in (float, bool) or (type(x) is int and "[" not in name)}
+
+
+def _options(value: Number, rank: int) -> tuple[list[Number], list[Number]]:
+    """For two settings. Their order and signs stay, equal ones part, and integers only grow."""
+    if isinstance(value, bool):
+        return [not value], []
+    if isinstance(value, int):
+        return ([value + 2, 2 * value, value + 1], [2 * value, value + 1]) if value >= 0 else ([], [])
+    apart = 1 - rank / 8
+    if abs(value) <= _GUARD:
+        return [(0.1 if value >= 0 else -0.1) * apart], []
+    return [0.6 * value * apart], [(value + 1) / 2 if 0 < value < 1 else 1.75 * value]
+
+
+def settings(
+    problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device, matters: Callable[[Scalars], bool]
+) -> tuple[Scalars, ...]:
+    """At most two settings, each of which changes all that it can.
+
+    `matters` says whether the reference accepts a setting, and gives another result than without its last change.
+    """
+    own, meta = _numbers(problem, shape, device), torch.device("meta")
+    for name in (*sizes, *problem.contract.fixed) if own else ():
+        doubled = tuple((dict(shape) | {name: 2 * dict(shape).get(name, problem.literals[name])}).items())
+        try:
+            resized = _numbers(problem, doubled, meta)
+        except Exception:
+            resized = _numbers(problem, doubled, device)
+        own = {key: x for key, x in own.items() if resized.get(key, x) == x}
+    own = {name: x for name, x in own.items() if not (type(x) is int and x < _MOST_AXES and _AXIS.search(name))}
+    chosen: list[Scalars] = [(), ()]
+    # Flags come last, since one may switch off what the others do.
+    for name, value in sorted(own.items(), key=lambda item: isinstance(item[1], bool))[:_MAX_SCALARS]:
+        low, high = problem.contract.domain.get(name, (None, None))
+        rank = [other for other in own if own[other] == value].index(name)
+        for which, options in enumerate(_options(value, rank)):
+            allowed = (x for x in options if x != value and (low is None or low <= x) and (high is None or x <= high))
+            chosen[which] = next(filter(matters, ((*chosen[which], (name, x)) for x in allowed)), chosen[which])
+    return tuple(dict.fromkeys(filter(None, chosen)))

@@ -1,0 +1,61 @@
+"""The tensors of a reference that a user may set, and other values for them."""
+
+from typing import Any
+
+import torch
+
+from kernel_contract.core.held import held_tensors
+from kernel_contract.core.probe import Parameters
+
+_FEW = 4
+
+
+def is_uniform(x: torch.Tensor) -> bool:
+    return bool(x.numel() and (x == x.reshape(-1)[0]).all())
+
+
+class Weights:
+    def __init__(self, model: Any, buffers: frozenset[str], seed: int) -> None:
+        """Its parameters, and those `buffers` that are no constants."""
+        parameters = dict(model.named_parameters())
+        held = held_tensors(model)
+        self.own = {name: x.data for name, x in held if x.numel() and (name in parameters or name in buffers)}
+        self.trained = [name for name in self.own if name in parameters and parameters[name].requires_grad]
+        self._parameters, self._seed = parameters.keys(), seed
+        self._latest: dict[Parameters, dict[str, torch.Tensor]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for values in (self.own, *self._latest.values()) for x in values.values())
+
+    def values(self, kind: Parameters) -> dict[str, torch.Tensor]:
+        if kind == "own" or not self.own:
+            return self.own
+        if kind not in self._latest:
+            self._latest.clear()
+            generator = torch.Generator(next(iter(self.own.values())).device).manual_seed(self._seed)
+            self._latest[kind] = {
+                name: _other(x, kind, name in self._parameters, generator) if x.is_floating_point() else x
+                for name, x in self.own.items()
+            }
+        return self._latest[kind]
+
+
+def _other(own: torch.Tensor, kind: Parameters, learned: bool, generator: torch.Generator) -> torch.Tensor:
+    """A buffer keeps its sign, since it may be a variance."""
+
+    def uniform(low: float, high: float) -> torch.Tensor:
+        return torch.empty_like(own, dtype=torch.float32).uniform_(low, high, generator=generator)
+
+    new = own * uniform(0.5, 1.5)
+    if not own.any():
+        new = uniform(-1 if learned else 0.1, 1)
+    elif learned and own.numel() > 1 and is_uniform(own):  # Gains start at one, and can turn negative in training.
+        new *= uniform(-1, 1).sign()
+    if kind == "wide":
+        new *= uniform(5, 8) if own.numel() < _FEW else uniform(-3, 3).exp2_()
+        if learned and own.numel() >= _FEW:
+            new.masked_fill_(uniform(0, 1) < 1 / 16, 0)
+    if kind == "negated" and learned:
+        new = -new
+    return (new.bfloat16() if kind == "coarse" else new).to(own.dtype)
