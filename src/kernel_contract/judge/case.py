@@ -116,7 +116,8 @@ class Case:
         if not non_finite.all_finite(want) and (lost := self._compare_non_finite(place, got, want)):
             return lost
         poison = self.probe.poison
-        if poison and poison.value != "nan" and self._task.profile != "paper":
+        # Some of PyTorch's attention kernels take a row of NaN for a dead one.
+        if poison and (poison.value != "nan" or self._task.traits.attends) and self._task.profile != "paper":
             got = non_finite.excuse_conventions(poison, got, want, self._instead(place))
         close = tight_tolerance(self._task, self.probe, self.reference)
         if close.excess(Deviation.measure(got, self._masked(want))) is None:

@@ -1,6 +1,7 @@
 """Judge one candidate on one task: values first, then the own-kernel check, the gates and, for a pass, timing."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.landmarks import read_landmarks
 from kernel_contract.core.observation import Conduct, Observation
 from kernel_contract.core.plan import Plan
-from kernel_contract.core.probe import Probe
+from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.verdict import Outcome, Resources, Timing
 from kernel_contract.gates import GATES
 from kernel_contract.judge import own_kernel
@@ -23,7 +24,7 @@ from kernel_contract.tasks import resizing
 
 _LOOSE_TRIALS = 5
 # The interpreter takes milliseconds per program, whatever the block size.
-_FULL_PROGRAMS, _SCALED_PROGRAMS, _BATTERY_PROGRAMS, _MOST_SHRINK = 2048, 128, 128, 64
+_FULL_PROGRAMS, _SCALED_PROGRAMS, _BATTERY_PROGRAMS, _MOST_SHRINK = 2048, 64, 32, 64
 _VALUES = GATES[0]
 # Lends other judges the memory that full size needs, and gives the way to get it back.
 Lend = Callable[[], Callable[[], None]]
@@ -168,7 +169,20 @@ class Evaluation:
                 self._observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct
             )
         plan = self._task.guide(plan, read_landmarks(self._session.source), own.conduct.grid_height)
+        if not self._task.on_gpu:
+            plan = replace(plan, longer=self._interpretable(plan.longer, plan))
         tried = (*plan.longer, *plan.vast)
         for name, size in resizing.short_of_reach(self._task.shapes, plan.full, tried).items():
             self._notes.append(f"CMP-03: {name} goes no higher than {size:,}: more is refused, or does not fit")
         return replace(plan, seed=self._oracle.derive("plan"), configs=max(conduct.configs for conduct in conducts))
+
+    def _interpretable(self, shapes: tuple[Shape, ...], plan: Plan) -> tuple[Shape, ...]:
+        """Those that would have more programs than any shape within the scaled task's reach are left to a GPU."""
+        full, kept = self._task.shapes.values(plan.full), []
+        for shape in shapes:
+            beyond = any(size > resizing.REACH * full[name] for name, size in self._task.shapes.values(shape).items())
+            with suppress(TooLargeToInterpret):
+                if beyond:
+                    self._observer.observe(Probe(shape, parameters=plan.changed), max_programs=_SCALED_PROGRAMS)
+                kept.append(shape)
+        return tuple(kept)

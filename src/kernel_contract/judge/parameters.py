@@ -66,6 +66,10 @@ def _pairings(names: list[str], holders: list[Held], ways: Callable[[str, Held],
             yield dict(zip(options, parts, strict=True))
 
 
+def _looks_drawn(x: torch.Tensor) -> bool:
+    return not is_uniform(x) if x.numel() > 1 else bool(x != x.bfloat16())
+
+
 def match(ours: dict[str, torch.Tensor], theirs: list[Held]) -> Match:
     """Both models are fresh from the same seed. A name settles it, then equal values, then a shape.
 
@@ -121,4 +125,4 @@ def match(ours: dict[str, torch.Tensor], theirs: list[Held]) -> Match:
     ]
     named = (name for name, part in certain.items() if part.offset is None and not equal(name, by_name[part.name]))
     differing = {*named, *(ours.keys() - found_equal - set(left))}
-    return Match(mappings, frozenset(name for name in differing if not is_uniform(ours[name])))
+    return Match(mappings, frozenset(name for name in differing if _looks_drawn(ours[name])))

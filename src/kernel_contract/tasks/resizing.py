@@ -152,6 +152,16 @@ def guided(shapes: Shapes, marks: Landmarks, base: Shape, full: Shape, budget: i
     return tuple(found)
 
 
+def spanning(shapes: Shapes, marks: Landmarks, base: Shape, full: Shape, budget: int) -> tuple[Shape, ...]:
+    """For a task that is scaled down: each size that would fill two of the candidate's blocks, and no longer does."""
+    found = []
+    for name, scaled in shapes.values(full).items():
+        block = max((n for n in marks.blocks if 2 * n < REACH * shapes.sizes[name]), default=0)
+        if 2 * block >= REACH * scaled:
+            found.append(shapes.change(base, name, shapes.near(name, next(_primes(2 * block, 1))), budget))
+    return tuple(shape for shape in found if shape != base)
+
+
 def vast(shapes: Shapes, marks: Landmarks, grid_height: int, full: Shape, budget: int) -> tuple[Shape, ...]:
     """Shapes within reach that are larger than the task's own, and pass a grid limit, 32-bit offsets or a threshold."""
     found: list[Shape | None] = []

@@ -193,6 +193,7 @@ class Task:
         vast = (*stretched, *resizing.vast(shapes, marks, grid_height * self.on_gpu, plan.full, most))
         return replace(
             plan,
+            longer=plan.longer + resizing.spanning(shapes, marks, plan.small, plan.full, room),
             guided=tuple(shape for shape in (*plan.guided, *guided) if shape not in known),
             vast=tuple(shape for shape in dict.fromkeys(vast) if shape not in (*known, *guided)),
             special_at_full=resizing.differs_at_full(shapes, marks, plan.battery, plan.full),
