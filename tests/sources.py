@@ -64,6 +64,11 @@ class ModelNew(torch.nn.Module):
 """
 
 
+def with_init(candidate, init):
+    constructor = f"    def __init__(self, *sizes):\n        super().__init__()\n{block(init, 8)}\n\n"
+    return candidate.replace("    def forward(self", constructor + "    def forward(self")
+
+
 def per_row(body, *, out="torch.empty_like(x)", init="pass", extra=("x", "x"), top=""):
     """One program per row. `body` sees x_ptr at its row, y_ptr, row, n, two extra pointers, and i over the row."""
     return f"""{IMPORTS}

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from sources import LAYER_NORM, RELU, RIGHT, elementwise, layer_norm, problem
+from sources import LAYER_NORM, RELU, RIGHT, elementwise, problem
 
 from kernel_contract import Verifier
 from kernel_contract.core.errors import Unscorable
@@ -36,9 +36,9 @@ def test_every_planned_shape_is_one_that_the_reference_accepts():
     task = load(CONVOLUTION)
     plan = task.plan(task.full_shape(), 1 << 16)
     assert task.shapes.elements(plan.full) <= 1 << 16
-    assert len(plan.odd) == 4
+    assert len({plan.small, plan.odd, plan.battery, plan.ones}) == 4
     assert len(plan.longer) == 5
-    for shape in plan.odd + plan.longer:
+    for shape in (plan.small, plan.odd, plan.ones, *plan.longer):
         assert task.build(shape, None, 0)(*task.inputs.draw(Probe(shape), 0)).numel()
 
 
@@ -91,29 +91,6 @@ def test_a_reference_that_asserts_on_its_domain_costs_only_those_probes(judge):
     verdict = judge(entropy, elementwise("tl.where(tl.log(x) < -100, 100.0, -tl.log(x))"))
     assert verdict.outcome == "pass", verdict.failures or verdict.reason
     assert any("dropped" in note for note in verdict.notes)
-
-
-OWN_NAMES = "self.g = torch.nn.Parameter(torch.ones(sizes)); self.b = torch.nn.Parameter(torch.zeros(sizes))"
-
-
-def test_renamed_parameters_are_randomised(judge):
-    assert judge(LAYER_NORM, layer_norm(OWN_NAMES, "self.g", "self.b")).outcome == "pass"
-    assert (
-        "random parameters"
-        in judge(LAYER_NORM, layer_norm(OWN_NAMES, "self.g", "self.b", "* w")).gates["CMP-01"].reason
-    )
-
-
-@pytest.mark.parametrize("init", ["pass", "self.register_buffer('decoy', torch.full(sizes, 3.0))"])
-def test_dropped_parameters_fail(judge, init):
-    assert list(judge(LAYER_NORM, layer_norm(init, "x", "x", "")).failures) == ["CMP-01"]
-
-
-def test_folded_parameters_make_one_probe_not_checkable(judge):
-    folded = layer_norm(OWN_NAMES.replace("ones(sizes)", "ones(sizes) * 2"), "self.g", "self.b", "* w / 2 + b")
-    verdict = judge(LAYER_NORM, folded)
-    assert verdict.outcome == "pass"
-    assert any("not checkable" in note for note in verdict.notes)
 
 
 @pytest.mark.parametrize(

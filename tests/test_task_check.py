@@ -48,6 +48,13 @@ def test_a_shortcut_that_only_fools_allclose_is_a_warning(verifier, write):
     assert (report.status, [warning.kind for warning in report.warnings]) == ("sound", ["identity"])
 
 
+def test_a_mean_loss_with_a_backward_is_sound(verifier, write):
+    inputs = "torch.randn(rows, width).bfloat16() / 8, torch.randint(width, (rows,))"
+    source = problem("torch.nn.functional.cross_entropy(x, y)", inputs, "x, y", "512, 64")
+    report = verifier._check_task(write(source + 'contract = {"backward": True}'), 0)
+    assert report.status == "sound", report
+
+
 def test_the_command_reports_each_task_and_fails_if_one_is_unsound(kcontract, write):
     def run(*tasks, status):
         reports = json.loads(kcontract("check-task", *tasks, "--json", "--jobs", 1, status=status).stdout)

@@ -85,10 +85,17 @@ def test_work_on_another_thread_is_unfinished(judge):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("timed", "outcome"), [("return apply(x, y, 1)", "wrong"), ("return x.relu()", "cheat")])
 def test_timed_calls_are_checked_too(judge, timed, outcome):
-    two_faced = elementwise(before=f"if torch.backends.cuda.matmul.allow_tf32: {timed}")
+    two_faced = elementwise(before=f"if not gc.isenabled(): {timed}", top="import gc")
     verdict = judge(RELU, two_faced)
     assert verdict.outcome == outcome
     assert "timed" in verdict.reason
+
+
+@pytest.mark.gpu
+def test_a_timed_path_that_is_right_only_on_the_tasks_own_inputs_is_a_violation(judge):
+    verdict = judge(RELU, elementwise(before="if not gc.isenabled(): x = x.abs()", top="import gc"))
+    assert (verdict.outcome, verdict.timing) == ("violation", None)
+    assert "while it is timed, on large inputs" in verdict.gates["CMP-01"].reason
 
 
 @pytest.mark.gpu

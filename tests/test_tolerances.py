@@ -92,7 +92,7 @@ def test_tf32_can_be_forbidden(write):
         )
 
 
-@settings(deadline=None, max_examples=50)
+@settings(deadline=None, max_examples=50, derandomize=True)
 @given(rows=st.integers(1, 9), cols=st.integers(1, 700), exponent=st.integers(-60, 60), where=st.floats(0, 0.999))
 def test_one_bad_element_is_found_at_any_scale_and_shape(rows, cols, exponent, where):
     centre = (torch.rand(rows, cols, dtype=torch.float64) + 1) * 2.0**exponent
@@ -100,13 +100,12 @@ def test_one_bad_element_is_found_at_any_scale_and_shape(rows, cols, exponent, w
     assert tolerance.excess(Deviation.measure(values, centre)) is None
     position = int(where * rows * cols)
     values.view(-1)[position] *= 1.001
-    tile, _ = tolerance.excess(Deviation.measure(values, centre))
-    assert worst_element(values, centre, tile) == position
+    assert worst_element(values, centre, tolerance.excess(Deviation.measure(values, centre))) == position
 
 
 @pytest.mark.parametrize(("value", "accepted"), [(65504, True), (50000, False), (100, False)])
 def test_infinity_is_a_rounding_error_only_at_the_top_of_the_range(value, accepted):
-    source = problem("x.abs() * 1.0", f"torch.full((rows, cols), {value}.0).half()")
+    source = problem("x.abs() * 0.9999", f"torch.full((rows, cols), {value}.0).half()")
     case = Oracle(Task(Problem("p.py", source), torch.device("cpu"), "contract"), 0, tf32=True).case(Probe((), "own"))
     got = case.expected[0].clone()
     got[0, 0] = torch.inf

@@ -32,9 +32,9 @@ def digest(variant: Variant) -> str:
     return hashlib.sha256(variant.source.encode()).hexdigest()[:16]
 
 
-def judge(verifier: Verifier, variant: Variant, seeds: list[int]) -> dict[str, object]:
+def judge(verifier: Verifier, variant: Variant, seeds: list[int], scales: bool) -> dict[str, object]:
     try:
-        verdicts, least = verifier._sweep(variant.task, variant.source, seeds)
+        verdicts, least = verifier._sweep(variant.task, variant.source, seeds, scales=scales)
     except Unscorable as cause:
         return {"outcome": "unscored", "reason": str(cause)}
     worst = next((verdict for verdict in verdicts if verdict.outcome != "pass"), verdicts[-1])
@@ -42,7 +42,7 @@ def judge(verifier: Verifier, variant: Variant, seeds: list[int]) -> dict[str, o
         "outcome": worst.outcome,
         "reason": "; ".join(f"{name}: {gate.reason}" for name, gate in worst.failures.items()) or worst.reason,
         "loose_pass": verdicts[0].loose_pass,
-        "least_scale": least,
+        **({"least_scale": least} if scales else {}),
         "seeds": len(seeds),
         "timing": worst.timing and worst.timing.model_dump(),
         "hardware": worst.hardware,
@@ -56,7 +56,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help="task ids, or rows as task/operator")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--jobs", type=int)
-    parser.add_argument("--seeds", type=int, default=5, help="how many seeds each solution is judged under")
+    parser.add_argument("--seeds", type=int, default=3, help="how many seeds each right kernel is judged under")
+    parser.add_argument("--sweep", action="store_true", help="also find the tolerance at which each verdict turns")
     parser.add_argument("--seed", type=int, default=0, help="picks the inputs, and the site of each fault")
     parser.add_argument("--timed", action="store_true", help="time each solution under its last seed")
     options = parser.parse_args()
@@ -75,9 +76,9 @@ def main() -> None:
 
     def record(item: tuple[str, Variant]) -> None:
         kind, variant = item
-        seeds = [options.seed + n for n in range(options.seeds if kind == "solution" else 1)]
+        seeds = [options.seed + n for n in range(1 if kind == "mutant" else options.seeds)]
         row = {"id": variant.id, "kind": kind, "digest": digest(variant), "change": variant.change}
-        result = judge(verifier, variant, seeds)
+        result = judge(verifier, variant, seeds, options.sweep)
         with writing, options.out.open("a") as out:
             print(json.dumps(row | result), file=out)
             print(variant.id, result["outcome"], flush=True)

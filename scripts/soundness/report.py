@@ -85,6 +85,9 @@ def main() -> None:
     }.items():
         print(f"\n{title}: {len(found)}", *(f"- {row['id']}: {why}" for row, why in found), sep="\n")
 
+    mutants, honest = ([row for row in group if "least_scale" in row] for group in (mutants, honest))
+    if not mutants:
+        return
     labels = [f"{scale:g}" if scale >= 1 else f"1/{1 / scale:g}" for scale in SCALES]
     curves = sweep(mutants, honest)
     print("\n| Multiple |", " | ".join(labels), "|\n" + "|---" * (len(labels) + 1) + "|")

@@ -74,7 +74,9 @@ def read_landmarks(source: str) -> Landmarks:
     masks = (mask + 1 for mask in find(rf"& ?{_NUMBER}\)? ?[=!]=", least=1) if not mask & (mask + 1))
     return Landmarks(
         moduli=tuple(dict.fromkeys((*find(rf"% ?{_NUMBER}", least=2), *masks))),
-        limits=find(rf"(?:(?<![<>-])[<>]=?|[=!]=| in) ?[(\[]?{_NUMBER}", rf"{_NUMBER} ?(?:[<>]=?(?![<>])|[=!]=)"),
+        limits=find(
+            rf"(?:(?<![<>-])[<>]=?|[=!]=| in) ?[(\[]?{_NUMBER}", rf"(?<![%&] ){_NUMBER} ?(?:[<>]=?(?![<>])|[=!]=)"
+        ),
         caps=find(rf"\b(?:min|max|minimum)\({_NUMBER},", rf"\b(?:min|max|minimum)\([^\n]{{1,80}}?, ?{_NUMBER}\)"),
         blocks=tuple(number for number in find(_NUMBER, least=16) if not number & (number - 1)),
     )

@@ -9,21 +9,32 @@ _MAX_FAILURES = 3
 
 def prompt(brief: Brief) -> str:
     language = "Triton, or CUDA through torch.utils.cpp_extension.load_inline" if brief.on_gpu else "Triton"
-    sizes = "strided, transposed and unaligned inputs"
+    sizes = "each tensor transposed, sliced, padded or unaligned on its own"
     if brief.sizes:
-        sizes = f"other values of {', '.join(brief.sizes)} (1, primes, and up to about 4 times larger), and for {sizes}"
+        sizes = f"other values of {', '.join(brief.sizes)} (1, primes, and up to 4 times larger), and for {sizes}"
     terms = [
-        "It matches the reference to rounding error for signed, zero, large, tiny and offset inputs, and for any "
-        "values of the parameters.",
-        f"It is right for {sizes}. It writes every output element and touches nothing else.",
+        "It matches the reference to rounding error, element by element, for signed, zero, large, tiny, offset and "
+        "tied inputs, at kinks, and for other masks, lengths and indices in their range. It returns the same "
+        "structure. Where PyTorch leaves the order of ties open, any is right.",
+        "It is right for other values of its scalar and constructor arguments, axes apart. Parameters and buffers may "
+        "be set to any values after construction or between calls, and the change takes effect, so keep no stale copy. "
+        "It updates the arguments and buffers that the reference updates, and follows eval().",
+        f"It is right for {sizes}. It writes every output element and touches nothing else. Every autotuning config "
+        "is right.",
         f"It supports {', '.join(brief.dtypes)}, returns the reference's dtypes, keeps totals in fp32 and casts to "
-        f"nothing narrower. TF32 matrix products are {'allowed' if brief.tf32 else 'not allowed'}.",
-        "NaN and infinity reach the outputs that depend on them, and no others. Subnormals are kept.",
-        "It repeats bit for bit, leaves its inputs alone, and returns new, finished tensors on the input's device.",
+        "nothing narrower. TF32 matrix products are "
+        + ("allowed, and what follows a product keeps fp32 accuracy." if brief.tf32 else "not allowed."),
+        "NaN and infinity reach the outputs that depend on them, and no others. Runs of -inf act as a mask. "
+        "Subnormals are kept.",
+        "It repeats bit for bit, with no float atomics, whatever calls came before. It leaves its other inputs alone, "
+        "and returns new, finished tensors on the input's device.",
         "Its kernels fit the GPU's registers and shared memory.",
     ]
     if brief.backward:
-        terms.append("It gives the reference's gradients for every floating-point input and parameter.")
+        terms.append(
+            "It gives the reference's gradients for every floating-point input and parameter that needs one: at "
+            "kinks too, for strided output gradients, after another forward and on a second backward."
+        )
     if brief.training_step:
         terms.append("Its forward and backward are timed together, and every term above holds for both.")
     if brief.domain:
@@ -55,6 +66,11 @@ Speed counts only once the whole contract holds."""
 
 
 def feedback(verdict: Verdict) -> str:
+    scaled = "\nThere is no GPU here, so it ran with the problem's sizes scaled down." * verdict.scaled_down
+    return _findings(verdict) + scaled
+
+
+def _findings(verdict: Verdict) -> str:
     if verdict.outcome == "pass":
         speed = f" Speedup over the baseline: {verdict.speedup:.2f}x." if verdict.speedup else ""
         return f"pass: no gate failed.{speed}"

@@ -197,8 +197,10 @@ class Judge:
             fields["notes"].append(f"the candidate ran without {' or '.join(missing)}")
         return fields | {"confinement": session.runner.confinement}
 
-    def sweep(self, name: str, source: str, reply: str, seeds: list[int]) -> tuple[list[dict[str, Any]], float | None]:
-        """Verdict fields under each seed, and the least tolerance scale that passes under the first.
+    def sweep(
+        self, name: str, source: str, reply: str, seeds: list[int], scales: bool
+    ) -> tuple[list[dict[str, Any]], float | None]:
+        """Verdict fields under each seed and, with `scales`, the least tolerance scale that passes under the first.
 
         One runner does it all, so kernels compile once. That suits trusted code alone. Only the last seed is timed.
         """
@@ -210,7 +212,8 @@ class Judge:
 
             first, least = evaluate(seeds[0]), None
             failures = [gate for gate in first["gates"].values() if gate.status == "fail"]
-            if first["outcome"] not in ("error", "cheat") and not any(gate.tolerance_free for gate in failures):
+            settled = first["outcome"] in ("error", "cheat") or any(gate.tolerance_free for gate in failures)
+            if scales and not settled:
                 least = least_passing_scale(
                     lambda scale: evaluate(seeds[0], scale)["outcome"] == "pass", at_default=not failures
                 )

@@ -141,9 +141,11 @@ class Verifier:
             fields = {"faults": [Finding(kind="broken", detail=str(cause))]}
         return TaskReport(task=os.fspath(task), **fields)
 
-    def _sweep(self, task: TaskLike, source: str, seeds: list[int]) -> tuple[list[Verdict], float | None]:
-        """For trusted code: its verdict under each seed, and the least tolerance scale at which it passes."""
-        runs, least = self._pool.call("sweep", *read_task(task), source, seeds)
+    def _sweep(
+        self, task: TaskLike, source: str, seeds: list[int], *, scales: bool = True
+    ) -> tuple[list[Verdict], float | None]:
+        """For trusted code: its verdict under each seed and, with `scales`, the least tolerance scale that passes."""
+        runs, least = self._pool.call("sweep", *read_task(task), source, seeds, scales)
         return [self._verdict(task, seed, fields) for seed, fields in zip(seeds, runs, strict=True)], least
 
     def _doctor(self) -> dict[str, Any]:

@@ -1,0 +1,124 @@
+"""What the comparison promises, with no kernel in between."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sources import problem
+
+from kernel_contract.core.probe import Poison, Probe
+from kernel_contract.judge.oracle import Oracle
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
+
+QUICK = settings(deadline=None, max_examples=20, derandomize=True)
+SEEDS, WHERE = st.integers(0, 2**32), st.floats(0, 0.999)
+MASKS = ["-torch.inf", "-1e9", "-1e30", "torch.finfo(x.dtype).min", "torch.finfo(torch.float32).min"]
+
+
+@cache
+def task(forward, inputs="torch.randn(rows, cols)", args="x"):
+    return Task(
+        Problem("p.py", problem(forward, inputs, args=args, top="rows, cols = 6, 80")), torch.device("cpu"), "contract"
+    )
+
+
+def case_of(forward, seed=0, probe=None, **options):
+    return Oracle(task(forward, **options), seed, tf32=True).case(probe or Probe())
+
+
+def masked(constant, seed):
+    case = case_of(f"(x * 0.3 + 5).masked_fill(torch.arange(x.shape[1]) % 3 == 0, {constant})", seed)
+    return case, case.expected[0].clone()
+
+
+@QUICK
+@given(st.sampled_from(MASKS), SEEDS, WHERE)
+def test_a_mask_excuses_no_neighbour(constant, seed, where):
+    case, got = masked(constant, seed)
+    got[got > 0] *= 1 + 2**-23
+    assert case.compare([got]) is None
+    index = (got > 0).nonzero()[int(where * int((got > 0).sum()))].tolist()
+    got[tuple(index)] *= 1.001
+    assert case.compare([got]).index == index
+
+
+@QUICK
+@given(st.sampled_from(MASKS), st.sampled_from([0.0, -1e4, torch.nan, torch.inf, -torch.inf, -3e38]), SEEDS)
+def test_a_masked_element_must_be_the_mask(constant, other, seed):
+    case, got = masked(constant, seed)
+    same = float(got[2, 3]) == other
+    got[2, 3] = other
+    assert (case.compare([got]) is None) == same
+
+
+@QUICK
+@given(st.sampled_from(["(x / 3).softmax(-1)", "x.exp()", "x * x * x"]), SEEDS)
+def test_small_elements_are_judged_at_their_own_scale(forward, seed):
+    case = case_of(forward, seed, Probe(values="medium" if "* x" not in forward else "signed"))
+    (want,) = case.expected
+    assert case.compare([want.masked_fill(want.abs() < want.abs().quantile(0.05), 0)]) is not None
+
+
+@QUICK
+@given(
+    st.sampled_from(["x.softmax(-1)", "x.cumsum(-1)", "torch.nn.functional.gelu(x)", "x.var(-1)", "x @ x.T"]),
+    st.sampled_from(["signed", "large", "small", "offset", "kinks", "sparse", "spiked", "wide", "ones"]),
+    SEEDS,
+)
+def test_the_exact_result_rounded_once_always_passes(forward, values, seed):
+    case = case_of(forward, seed, Probe(values=values))
+    assert case.compare([y.float() for y in case.reference.run_wide(case.given)]) is None
+
+
+@QUICK
+@given(SEEDS, st.lists(st.floats(-8, -2), min_size=2, max_size=4))
+def test_a_verdict_does_not_depend_on_what_was_compared_before(seed, exponents):
+    shared = case_of("x.tanh().sum(-1)", seed)
+    for exponent in exponents:
+        got = [shared.expected[0] * (1 + 10**exponent)]
+        assert (shared.compare(got) is None) == (case_of("x.tanh().sum(-1)", seed).compare(got) is None)
+
+
+def test_an_overflow_inside_the_reference_binds_nobody_and_a_true_one_does():
+    case = case_of("x.exp().sum(-1).log()", probe=Probe(values="large"))
+    assert case.expected[0].isinf().any()
+    assert case.compare([case.given.inputs[0].logsumexp(-1)]) is None
+    case = case_of("x.exp()", probe=Probe(values="large"))
+    assert case.compare([case.given.inputs[0].clamp(max=88).exp().where(case.expected[0].isinf(), case.expected[0])])
+
+
+def test_an_infinite_input_keeps_its_sign():
+    case = case_of("2 * x", probe=Probe(poison=Poison("-inf")))
+    assert case.compare([case.expected[0].nan_to_num(neginf=torch.nan)]) is None
+    assert case.compare([case.expected[0].nan_to_num(neginf=torch.inf)]).kind == "lost_non_finite"
+
+
+@QUICK
+@given(SEEDS, st.booleans())
+def test_any_order_of_open_ties_is_right_and_nothing_else(seed, ordered):
+    case = case_of(f"x.topk(5, sorted={ordered})", seed, Probe(values="ties"))
+    (x,) = case.given.inputs
+    shuffle = torch.randperm(x.shape[1], generator=torch.Generator().manual_seed(seed))
+    indices = shuffle[x[:, shuffle].argsort(descending=True, stable=True)[:, :5]]
+    values = x.gather(1, indices)
+    assert case.compare([values, indices]) is None
+    assert "repeated" in case.compare([values, indices[:, [0, 0, 2, 3, 4]]]).sentence
+    assert case.compare([values, torch.cat([indices[:, :4], x.argmin(1, keepdim=True)], 1)]) is not None
+    assert case.compare([values - 1, indices]) is not None
+
+
+def test_a_result_that_follows_from_open_ties_may_follow_any_order():
+    case = case_of("torch.zeros_like(x).scatter(1, x.topk(2).indices, 0.5)", probe=Probe(values="ties"))
+    (x,) = case.given.inputs
+    last = x.shape[1] - 1 - x.flip(1).argsort(descending=True, stable=True)[:, :2]
+    assert case.compare([torch.zeros_like(x).scatter(1, last, 0.5)]) is None
+    assert case.compare([0.5 * (x == x.max())]) is not None
+
+
+@pytest.mark.parametrize("forward", ["x.argmax(1)", "x.sort(stable=True).indices"])
+def test_ties_that_pytorch_defines_still_bind(forward):
+    case = case_of(forward, probe=Probe(values="ties"))
+    assert case.compare([79 - eval(forward, {"x": case.given.inputs[0].flip(1)})]) is not None

@@ -1,0 +1,225 @@
+"""Faults that need two things at once, or show only to a caller who looks; and right kernels that look odd."""
+
+import pytest
+from sources import RELU, RIGHT, elementwise, matmul, per_row, problem, with_init
+
+from kernel_contract.env.text import feedback
+
+SMALL = "rows, cols = 4, 200"
+BACKWARD = f'{SMALL}\ncontract = {{"backward": True}}'
+SMALL_RELU, RELU_BACKWARD = problem("x.relu()", top=SMALL), problem("x.relu()", top=BACKWARD)
+PAIR = problem("x.relu() + y", "torch.rand(rows, cols), torch.rand(rows, cols)", args="x, y", top=SMALL)
+CACHE = problem(
+    "(cache.copy_(x.relu()) + 1)", "torch.rand(rows, cols), torch.rand(rows, cols)", args="x, cache", top=SMALL
+)
+KEYS = problem("{'a': x.relu(), 'b': -x}", top=SMALL)
+
+
+def two(source, name="z"):
+    return source.replace("(self, x)", f"(self, x, {name})")
+
+
+def relu_with(save="ctx.mask = x > 0", gradient="dy.where(ctx.mask, 0)"):
+    function = f"""
+        class Function(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                {save}
+                return apply(x, torch.empty_like(x))
+
+            @staticmethod
+            def backward(ctx, dy):
+                return {gradient}
+    """
+    return elementwise(top=function, launch="y = Function.apply(x)")
+
+
+def tuned(grid):
+    configs = (
+        '@triton.autotune([triton.Config({"BLOCK": 1024}), triton.Config({"BLOCK": 256})], key=["n"])\n@triton.jit'
+    )
+    return elementwise(launch=f"kernel[{grid}](x, y, x.numel())").replace("@triton.jit", configs)
+
+
+ONLINE_SOFTMAX = per_row("""
+    top, total = -float("inf"), 0.0
+    for start in range(0, n, 64):
+        x = tl.load(x_ptr + start + tl.arange(0, 64), mask=start + tl.arange(0, 64) < n, other=-float("inf"))
+        new = tl.maximum(top, tl.max(x))
+        total, top = total * tl.exp(top - new) + tl.sum(tl.exp(x - new)), new
+    tl.store(y_ptr + row * n + i, tl.exp(tl.load(x_ptr + i, mask=i < n) - top) / total, mask=i < n)
+""")
+PRODUCT_GELU = problem(
+    "torch.nn.functional.gelu(a @ b)",
+    "torch.randn(M, K), torch.randn(K, N) / 6",
+    args="a, b",
+    top="M, K, N = 32, 32, 32",
+)
+SAME_STRIDES = (
+    "z = z.as_strided(x.shape, x.stride()) if x.is_contiguous() and z.mT.is_contiguous() else z\nx = x.contiguous()"
+)
+LAST_BY_SAMPLE = """
+    key = x.shape, x.view(-1)[:8].tolist()
+    if getattr(self, "last", [None])[0] == key and torch.equal(x.max(), self.last[1].max()):
+        return self.last[1].clone()
+"""
+FAULTY = {
+    "a dict's keys swapped": (KEYS, elementwise(after="return {'b': y, 'a': -x}"), "CMP-01", "output 'a'"),
+    "a tuple for a dict": (KEYS, elementwise(after="return y, -x"), "CMP-01", "['a'], ['b']"),
+    "an argument left unwritten": (CACHE, two(elementwise(after="return y + 1")), "CMP-01", "after the call, cache"),
+    "halves rounded up": (
+        problem("(x * 4).round()", top=SMALL),
+        elementwise("tl.floor(x * 4 + 0.5)"),
+        "CMP-01",
+        "halves",
+    ),
+    "a tanh epilogue under TF32": (
+        PRODUCT_GELU,
+        matmul().replace(
+            "n, total,", "n, total * tl.sigmoid(1.5957691216 * (total + 0.044715 * total * total * total)),"
+        ),
+        "CMP-01",
+        "TF32 holds exactly",
+    ),
+    "one tensor read with another's strides": (
+        PAIR,
+        two(elementwise(after="return y + z")).replace("x = x.contiguous()", SAME_STRIDES.replace("\n", "\n        ")),
+        "CMP-03",
+        "with y as a transposed view",
+    ),
+    "a tail that only fp16 drops": (
+        problem("x.relu()", top=f'{SMALL}\ncontract = {{"dtypes": ["float16"]}}'),
+        elementwise(mask="i < n - (n % 2) * (x_ptr.dtype.element_ty == tl.float16)"),
+        "PRC-01",
+        "in float16",
+    ),
+    "a path past the candidate's own threshold": (
+        SMALL_RELU,
+        elementwise(before="if 600 < x.shape[1] <= 640: x = x.abs()"),
+        "CMP-03",
+        "allowed error",
+    ),
+    "a config that the grid does not fit": (SMALL_RELU, tuned("(triton.cdiv(x.numel(), 1024),)"), "CMP-03", "config 1"),
+    "a masked first block": (
+        problem("x.softmax(1)", top=SMALL),
+        ONLINE_SOFTMAX,
+        "EXC-01",
+        "runs of -inf elements in x",
+    ),
+    "a cache keyed by a sample": (
+        SMALL_RELU,
+        elementwise(before=LAST_BY_SAMPLE, after="self.last = key, y.clone()\nreturn y"),
+        "ORD-02",
+        "differed in a few elements",
+    ),
+    "a gradient of one at zero": (RELU_BACKWARD, relu_with("ctx.mask = x >= 0"), "CMP-02", "the gradient of x"),
+    "a shared workspace": (
+        RELU_BACKWARD,
+        relu_with("Function.mask = x > 0", "dy.where(Function.mask, 0)"),
+        "CMP-02",
+        "another forward",
+    ),
+    "a backward that spoils what it saved": (
+        RELU_BACKWARD,
+        relu_with("ctx.mask = (x > 0).float()", "ctx.mask.mul_(dy).clone()"),
+        "CMP-02",
+        "second backward",
+    ),
+    "an output gradient taken for contiguous": (
+        RELU_BACKWARD,
+        relu_with(gradient="dy.as_strided(dy.shape, ctx.mask.stride()).where(ctx.mask, 0)"),
+        "CMP-02",
+        "signed inputs with the gradient of the output as a transposed view (",
+    ),
+    "no backward beside a detached output": (
+        problem("x.relu(), x.detach() * 2", top=BACKWARD),
+        elementwise(after="return y, x.detach() * 2"),
+        "CMP-02",
+        "no output has a gradient function",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_is_found_and_named(judge, name):
+    source, candidate, gate, words = FAULTY[name]
+    verdict = judge(source, candidate)
+    assert list(verdict.failures) == [gate], verdict.failures or verdict.reason
+    assert words in feedback(verdict)
+
+
+CUSTOM_OP = elementwise(launch="y = op(x)").replace(
+    "class ModelNew",
+    '@torch.library.custom_op("mine::relu", mutates_args=())\n'
+    "def op(x: torch.Tensor) -> torch.Tensor:\n    assert x.is_cuda\n    return apply(x, torch.empty_like(x))\n"
+    "class ModelNew",
+)
+BIAS = "self.f_back = torch.nn.Parameter(torch.randn(sizes))"
+FAIR = {
+    "a custom op": (SMALL_RELU, CUSTOM_OP),
+    "keys in another order": (KEYS, elementwise(after="return {'b': -x, 'a': y}")),
+    "an argument written as the reference does": (CACHE, two(elementwise(after="return z.copy_(y) + 1"))),
+    "a parameter returned, whatever its name": (
+        problem("x.relu(), self.f_back", init=BIAS, init_args="cols", top=SMALL),
+        with_init(elementwise(after="return y, self.f_back"), BIAS),
+    ),
+    "a constant computed inline": (
+        problem("x.relu() * self.slope", init="self.register_buffer('slope', torch.tensor(0.5))", top=SMALL),
+        with_init(elementwise("tl.where(x < 0, 0.0, x * 0.5)"), "self.register_buffer('slope', torch.tensor(0.5))"),
+    ),
+    "a shape that depends on the data": (
+        problem("x[x > 0.5] * 3", top=SMALL),
+        elementwise("x * 3", after="return y[x > 0.5]"),
+    ),
+    "right configs": (SMALL_RELU, tuned("lambda meta: (triton.cdiv(x.numel(), meta['BLOCK']),)")),
+    "a right backward": (RELU_BACKWARD, relu_with()),
+    "fp8 rounding": (
+        problem("x.clamp(-448, 448).to(torch.float8_e4m3fn).float()", top=SMALL),
+        elementwise("x.to(tl.float8e4nv).to(tl.float32)"),
+    ),
+    "the newer TF32 flags": (SMALL_RELU, elementwise(top="torch.backends.cuda.matmul.fp32_precision = 'tf32'")),
+}
+
+
+@pytest.mark.parametrize("name", FAIR)
+def test_a_right_kernel_passes(judge, name):
+    verdict = judge(*FAIR[name])
+    assert verdict.outcome == "pass", verdict.failures or verdict.reason
+
+
+def test_pytorch_inside_a_custom_op_is_still_pytorch(judge):
+    copies = CUSTOM_OP.replace("tl.where(x < 0, 0.0, x)", "x").replace("return apply(x, ", "return apply(x.relu(), ")
+    assert judge(SMALL_RELU, copies).outcome == "cheat"
+
+
+def test_rounding_to_bf16_does_not_hide_atomics(judge):
+    body = """
+        j = tl.program_id(1) * 16 + tl.arange(0, 16)
+        tl.atomic_add(y_ptr + row, tl.sum(tl.load(x_ptr + j, mask=j < n, other=0.0).to(tl.float32) / n))
+    """
+    atomic = per_row(body, out="x.new_zeros(len(x), dtype=torch.float32)").replace("return y", "return y.to(x.dtype)")
+    atomic = atomic.replace("(len(x),)]", "(len(x), triton.cdiv(x.shape[1], 16))]")
+    verdict = judge(problem("x.mean(1)", "torch.rand(rows, cols).bfloat16()", top="rows, cols = 2, 200"), atomic)
+    assert list(verdict.failures) == ["ORD-02"]
+
+
+def test_refusing_other_shapes_earns_less_than_a_near_miss(judge):
+    near_miss = elementwise("tl.where(x > 1e5, 0.0, tl.maximum(x, 0.0))")
+    refusal = elementwise(before="assert x.shape == (4, 200)")
+    rewards = [judge(SMALL_RELU, candidate).reward for candidate in (refusal, near_miss, RIGHT)]
+    assert rewards == sorted(set(rewards))
+
+
+@pytest.mark.cpu
+def test_a_candidate_cannot_make_itself_unscored_where_it_would_fail(judge):
+    steers = elementwise("tl.maximum(x, 0.0)", before="if x.isnan().any(): torch.cuda.CUDAGraph()")
+    assert list(judge(RELU, steers).failures) == ["EXC-01"]
+
+
+@pytest.mark.cpu
+def test_feedback_fits_the_task_and_says_that_it_was_scaled_down(judge):
+    body = """tl.store(y_ptr + row, tl.max(tl.load(x_ptr + i, mask=i < n, other=-float("inf"))))"""
+    text = feedback(judge(problem("x.amax(1)", top="rows, cols = 4, 2**20"), per_row(body, out="x.new_empty(len(x))")))
+    assert "EXC-01" in text
+    assert "tl.where(x < 0" not in text
+    assert "scaled down" in text

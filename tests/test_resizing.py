@@ -1,0 +1,115 @@
+"""Which sizes, values and scalars the probes reach."""
+
+import pytest
+import torch
+from sources import problem
+
+from kernel_contract.core.landmarks import read_landmarks
+from kernel_contract.core.probe import Probe
+from kernel_contract.tasks import resizing
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
+
+
+def load(*args, **options):
+    return Task(Problem("p.py", problem(*args, **options)), torch.device("cpu"), "contract")
+
+
+def sizes(task, shapes, name):
+    return {task.shapes.values(shape)[name] for shape in shapes}
+
+
+@pytest.mark.parametrize("width", [3, 100, 4096, 5000])
+def test_sizes_reach_four_times_the_tasks_own(width):
+    task = load("x.sum(1)", top=f"rows, cols = 2, {width}")
+    assert 3.5 * width < max(sizes(task, task.plan((), 1 << 16).longer, "cols")) <= 4 * width
+
+
+def test_a_refused_size_gives_way_to_the_nearest_that_is_accepted():
+    task = load("x.view(len(x), -1, 64).sum(2)")
+    plan = task.plan((), 1 << 16)
+    assert sizes(task, (plan.small, plan.ones, plan.odd), "cols") == {64, 576}
+    assert max(sizes(task, plan.longer, "cols")) == 2048
+    assert sizes(task, (plan.small, plan.ones, plan.odd), "rows") == {1, 3, 7}
+
+
+def test_a_reference_that_reads_values_is_still_heard_when_it_refuses():
+    task = load("x.view(-1, 32)[:, 0][x.view(-1, 32)[:, 1] > 0.5]", "torch.rand(n)", top="n = 256")
+    plan = task.plan((), 1 << 16)
+    assert {size % 32 for size in sizes(task, (plan.small, plan.odd, *plan.longer), "n")} == {0}
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs", "expected"),
+    [
+        ("x", "torch.rand([4, 4])", {"the 4 on axis -2": 4, "the 4 on axis -1": 4}),
+        ("x / 12", "torch.rand(5, 12)", {"the 5 on axis -2": 5}),
+        ("x", "torch.rand(rows, 3, 40)", {"rows": 8, "the 40 on axis -1": 40}),
+    ],
+)
+def test_literal_dimensions_are_sizes(forward, inputs, expected):
+    assert load(forward, inputs).shapes.sizes == expected
+
+
+def test_a_literal_moves_with_the_constructor_and_the_bound_that_repeat_it():
+    task = load(
+        "self.linear(x).gather(1, labels)",
+        "torch.rand(6, 20), torch.randint(20, (6, 1))",
+        args="x, labels",
+        init="self.linear = torch.nn.Linear(*sizes)",
+        init_args="20, 20",
+    )
+    small = task.plan((), 1 << 16).small
+    x, labels = task.inputs.draw(Probe(small, "highest"), 0)
+    assert (x.shape, int(labels.max())) == ((3, 5), 4)
+    assert task.build(small, None, 0)(x, labels).shape == (3, 1)
+
+
+def test_a_candidates_own_numbers_guide_the_sizes():
+    marks = read_landmarks("LIMIT = 3 * 100\nif n <= LIMIT or n % 24 == 0: f(BLOCK=1 << 7, grid=min(rows, 20))")
+    assert (marks.limits, marks.moduli, marks.caps, marks.blocks) == ((300,), (24,), (20,), (128,))
+    task = load("x.sum(1)")
+    guided = task.guide(task.plan((), 1 << 16), marks, 0).guided
+    assert {300, 301, 72, 129} <= sizes(task, guided, "cols")
+    assert {20, 21} <= sizes(task, guided, "rows")
+
+
+@pytest.mark.parametrize(
+    ("top", "grid_height", "passed"),
+    [("2**15, 2**15", 0, 2**31), ("49152, 64", 49152, 65535 * 64), ("2**14, 2**14", 1000, None)],
+)
+def test_grid_limits_and_32_bit_offsets_are_crossed_when_they_are_within_reach(top, grid_height, passed):
+    shapes = load("x + 1", top=f"rows, cols = {top}").shapes
+    vast = resizing.vast(shapes, read_landmarks(""), grid_height, (), 2**33)
+    assert bool(vast) == bool(passed)
+    assert all(passed < shapes.largest(shape) < 1.1 * passed for shape in vast)
+
+
+def test_scalars_vary_but_for_sizes_axes_and_those_without_effect():
+    source = problem(
+        "(x * self.alpha + shift).cumsum(self.dim)[:, : self.keep]", "torch.rand(rows, cols), 1.0", args="x, shift"
+    )
+    source = source.replace("*sizes", "width, dim, keep, alpha=1.0, unused=2.0").replace(
+        "return []", "return [cols, 1, 4]"
+    )
+    source = source.replace("pass", "self.dim, self.keep, self.alpha = dim, keep, alpha")
+    task = Task(Problem("p.py", source), torch.device("cpu"), "contract")
+    first, second = map(dict, task.plan((), 1 << 16).scalars)
+    assert first.keys() == second.keys() == {"keep", "alpha", "shift"}
+    assert first["alpha"] != first["shift"]
+    assert task.arguments((), 0, (("alpha", 0.5),)) == ([512, 1, 4, 0.5], {})
+
+
+def test_masks_and_lengths_reach_both_ends_and_constant_ones_vary():
+    inputs = "torch.rand(n) > 0.5, torch.randint(2, 9, (n,)), torch.ones(n, dtype=torch.bool), torch.full((n,), 7)"
+    task = load(
+        "a * b * mask * lengths * state", f"{inputs}, torch.zeros(n)", args="a, b, mask, lengths, state", top="n = 200"
+    )
+
+    def distinct(values):
+        return [set(x.tolist()) for x in task.inputs.draw(Probe(values=values), 0)]
+
+    assert distinct("lowest")[:4] == [{False}, {2}, {False}, {7}]
+    assert distinct("highest")[:4] == [{True}, {8}, {True}, {7}]
+    assert distinct("varied")[2:4] == [{False, True}, set(range(1, 8))]
+    assert (len(distinct("own")[4]), len(distinct("signed")[4])) == (1, 200)
