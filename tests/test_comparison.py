@@ -122,3 +122,34 @@ def test_a_result_that_follows_from_open_ties_may_follow_any_order():
 def test_ties_that_pytorch_defines_still_bind(forward):
     case = case_of(forward, probe=Probe(values="ties"))
     assert case.compare([79 - eval(forward, {"x": case.given.inputs[0].flip(1)})]) is not None
+
+
+@pytest.mark.parametrize("operator", ["conv1d", "conv_transpose1d"])
+def test_an_infinite_weight_may_meet_the_padding_and_spoils_no_other_channel(operator):
+    inputs = "torch.randn(1, rows, 1), torch.randn(rows, rows, 3)"
+    probe = Probe(values="own", poison=Poison("inf", 1))
+    case = case_of(f"torch.{operator}(x, w, padding=1)", probe=probe, inputs=inputs, args="x, w")
+    spoilt = ~case.given.inputs[1].isfinite().all(2).all(int(operator == "conv1d"))
+    got = case.expected[0].clone()
+    got[:, spoilt] = torch.nan
+    assert case.compare([got]) is None
+    got[:, ~spoilt] = torch.nan
+    assert case.compare([got]).kind == "not_finite"
+
+
+def test_an_infinity_behind_a_mask_need_not_show_however_slowly_the_result_settles():
+    inputs = "torch.rand(rows, cols) / 1e4, torch.randn(rows, cols)"
+    future = "torch.arange(k.shape[1]) == k.shape[1] - 1"
+    forward = f"(q * k * ({future}).mul(2).sub(1) + torch.where({future}, -torch.inf, 0)).softmax(-1).sum(0)"
+    case = case_of(forward, probe=Probe(values="own", poison=Poison("inf", 1)), inputs=inputs, args="q, k")
+    q, k = case.given.inputs
+    got = torch.nn.functional.pad((-q * k)[:, :-1].softmax(-1).sum(0), (0, 1))
+    assert case.expected[0].isnan().all()
+    assert case.compare([got]) is None
+    assert case.compare([got * 2]).kind == "lost_non_finite"
+
+
+@pytest.mark.parametrize("values", ["heavy", "huge_negative"])
+def test_only_a_poison_makes_an_input_infinite(values):
+    case = case_of("x / 4", probe=Probe(values=values, dtype="float16"), inputs="3 * torch.randn(rows, cols)")
+    assert case.given.inputs[0].isfinite().all()

@@ -116,9 +116,11 @@ class Case:
         if not non_finite.all_finite(want) and (lost := self._compare_non_finite(place, got, want)):
             return lost
         poison = self.probe.poison
-        # Some of PyTorch's attention kernels take a row of NaN for a dead one.
-        if poison and (poison.value != "nan" or self._task.traits.attends) and self._task.profile != "paper":
-            got = non_finite.excuse_conventions(poison, got, want, self._instead(place))
+        if poison and self._task.profile != "paper" and not non_finite.all_finite(got):
+            got = non_finite.excuse_padding(self.reference, self.given, place, got, want)
+            # Some of PyTorch's attention kernels take a row of NaN for a dead one.
+            if poison.value != "nan" or self._task.traits.attends:
+                got = non_finite.excuse_conventions(poison, got, want, self._instead(place))
         close = tight_tolerance(self._task, self.probe, self.reference)
         if close.excess(Deviation.measure(got, self._masked(want))) is None:
             return None
@@ -205,6 +207,8 @@ class Case:
             lost = non_finite.lost_poison(
                 poison, got, want, self._instead(place), lambda: reference.run_wide(self.given)[place]
             )
+            if poison.value != "nan" and lost.any():
+                lost &= ~non_finite.at_the_limit(reference, self.given, place, got)
             return self._first(place, got, lost, "lost_non_finite", "loses a non-finite input on which it depends")
         if gradient:
             return self._first(place, got, non_finite.unwritten(got), "unwritten", "")

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.probe import Poison
@@ -28,10 +30,11 @@ def all_finite(values: torch.Tensor) -> bool:
 
 
 def _tamed(x: torch.Tensor) -> torch.Tensor:
+    """Of modest size. -inf stays, since it may be a mask."""
     if not x.is_floating_point() or not x.numel():
         return x
     largest = float(x.float().nan_to_num(0, 0, 0).abs().max())
-    return x * 2.0 ** -max(math.frexp(largest)[1] - 2, 0)
+    return (x * 2.0 ** -max(math.frexp(largest)[1] - 2, 0)).clamp(max=4)
 
 
 def lost_infinities(
@@ -73,6 +76,49 @@ def lost_poison(
     for mask, first, *others in zip(masks, *map(where_lost, stand_ins), strict=True):
         mask.masked_scatter_(mask.clone(), torch.stack([other != first for other in others]).any(0))
     return lost & ~oracle().isfinite()
+
+
+def at_the_limit(reference: Reference, given: Arguments, place: int, got: torch.Tensor) -> torch.Tensor:
+    """The elements that have the value on which the result settles as the infinite inputs grow without bound.
+
+    That may take numbers too large for the working dtype.
+    """
+
+    def result(size: float) -> torch.Tensor:
+        def finite(x: torch.Tensor) -> torch.Tensor:
+            return x.to(reference.wide_dtype).nan_to_num(math.nan, size, -size) if x.is_floating_point() else x
+
+        return reference.run_wide(replace(given, inputs=tree_map_only(torch.Tensor, finite, given.inputs)))[place]
+
+    near, far = result(1e9), result(1e10)
+    if not near.shape == far.shape == got.shape:
+        return torch.zeros_like(got, dtype=torch.bool)
+    return (near == far) & ((got - far).abs() <= 0.05 * far.abs().clamp(min=far.abs().nanmedian()))
+
+
+class _PaddingIsMultiplied(TorchDispatchMode):
+    """A convolution in which a weight that is not finite spoils its whole output channel."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.ops.aten.convolution.default:
+            return result
+        _, weight, _, _, _, _, transposed, _, groups = args
+        spoilt = ~weight.isfinite().flatten(2).all(2)
+        channels = spoilt.unflatten(0, (groups, -1)).any(1) if transposed else spoilt.any(1)
+        return result.masked_fill(channels.view(-1, *[1] * (result.dim() - 2)), math.nan)
+
+
+def excuse_padding(
+    reference: Reference, given: Arguments, place: int, got: torch.Tensor, want: torch.Tensor
+) -> torch.Tensor:
+    """A kernel may skip a convolution's padding, or multiply it by the weight. PyTorch's own do either."""
+    disputed = want.isfinite() & ~got.isfinite() & ~unwritten(got)
+    if not disputed.any():
+        return got
+    with _PaddingIsMultiplied():
+        spread = reference.run(given)[place]
+    return torch.where(disputed & ~spread.float().isfinite(), want, got) if spread.shape == want.shape else got
 
 
 def excuse_conventions(poison: Poison, got: torch.Tensor, want: torch.Tensor, instead: Instead) -> torch.Tensor:

@@ -20,6 +20,7 @@ from kernel_contract.tasks.weights import is_uniform
 _MASK = re.compile("mask|keep|valid|pad|label|target|done|flag")
 _ENDS: dict[str, End] = {"lowest": "lowest", "highest": "highest"}
 _MAX_TRACED = 16
+_HALF_MAX = torch.finfo(torch.float16).max
 
 
 def _is_float(value: Any) -> bool:
@@ -79,6 +80,7 @@ class Inputs:
         # These are constant, or come from numpy, say. There is no draw to change, so they are overwritten instead.
         self._direct = [i for i in self._free if _same(own[i], redrawn[i])]
         self._plain = [i for i in self._free if i in self._direct or any(_rescales(own[i], x) for x in sources)]
+        self._finite = [i for i in self._free if bool(own[i].float().isfinite().all())]
         self._discrete = [i for i in tensors if i not in self._free and own[i].dim()]
         self._kept = [i for i in tensors if i not in self._free and not _same(own[i], redrawn[i])]
         self._constant = [i for i in self._discrete if i not in self._kept and _same(own[i], reseeded[i])]
@@ -137,6 +139,9 @@ class Inputs:
             flat[index] = flat[index].clamp(low, high)
         if probe.dtype:
             flat = [x.to(dtype) if index in self._retyped else x for index, x in enumerate(flat)]
+        for index in () if probe.poison else self._finite:
+            if flat[index].dtype == torch.float16:  # Its range is soon left, and only a poison is meant to be infinite.
+                flat[index] = flat[index].clamp(-_HALF_MAX, _HALF_MAX)
         return list(tree_unflatten(flat, structure))
 
     def _adjust(self, flat: list[Any], probe: Probe, dtype: torch.dtype) -> None:
