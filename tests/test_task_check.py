@@ -31,7 +31,7 @@ PAIR = {"inputs": "torch.randn(rows, width), torch.randn(rows, 1)", "arguments":
         (problem("x.exp()", sizes="2**20, 2**20"), "unjudgeable", "too_large"),
         (problem("x @ x"), "unjudgeable", "broken"),
         (
-            problem("vars(self).setdefault(str((x.shape, x.dtype)), torch.empty(x.shape).to(x)).copy_(x.exp())"),
+            problem("globals().setdefault(str((x.shape, x.dtype, x.device)), x.new_empty(x.shape)).copy_(x.exp())"),
             "unjudgeable",
             "reference",
         ),
