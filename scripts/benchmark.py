@@ -73,7 +73,10 @@ def main() -> None:
     demo = Path(demo_package).parent
 
     rows: list[dict[str, Any]] = []
-    with Verifier(device="cuda") as verifier, (options.out or Path(os.devnull)).open("w", buffering=1) as out:
+    with (
+        Verifier(device="cuda", baseline="eager") as verifier,
+        (options.out or Path(os.devnull)).open("w", buffering=1) as out,
+    ):
         env = KernelContractEnv([demo / "problem.py"], verifier=verifier)
         for _ in range(2):
             warm_up = verifier.verify(demo / "problem.py", (demo / "right.py").read_text())

@@ -116,7 +116,7 @@ def main() -> None:
     random.Random(options.seed).shuffle(pairs)
     demo = Path(demo_package).parent
 
-    with Verifier(device="cuda:0", jobs=options.jobs) as verifier, options.out.open("w") as out:
+    with Verifier(device="cuda:0", baseline="eager", jobs=options.jobs) as verifier, options.out.open("w") as out:
         size, right = verifier.jobs, (demo / "right.py").read_text()
         warm = verifier.verify_batch([demo / "problem.py"] * 2 * size, [f"{right}# {n}" for n in range(2 * size)])
         print(warm[0].hardware, warm[0].versions, {verdict.outcome for verdict in warm}, flush=True)

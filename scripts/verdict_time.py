@@ -15,7 +15,7 @@ JUDGE = """
 import json, sys, time
 from kernel_contract import Verifier
 from kernel_contract.tasks.catalog import SOLUTIONS
-with Verifier(device=sys.argv[1]) as verifier:
+with Verifier(device=sys.argv[1], baseline="eager") as verifier:
     for task in map(str.strip, sys.stdin):
         started = time.monotonic()
         verdict = verifier.verify(task, (SOLUTIONS / f"{task}.py").read_text(), seed=1)

@@ -73,6 +73,33 @@ FAULTY = {
         "CMP-01",
         "halves",
     ),
+    "halves rounded up, after a division by another input": (
+        problem("(x / z).round() * z", "torch.randn(rows, cols), torch.rand(rows, 1) + 0.1", args="x, z", top=SMALL),
+        two(elementwise("tl.floor(x + 0.5)", before="x = x / z", after="return y * z")),
+        "CMP-01",
+        "halves",
+    ),
+    "an index to ignore that is counted in the mean": (
+        problem(
+            "(x.relu() * (z != self.ignore_index)).sum() / (z != self.ignore_index).sum()",
+            "torch.randn(rows, cols), torch.randint(10**6, (rows, cols))",
+            args="x, z",
+            init="self.ignore_index = ignore_index",
+            init_args="-100",
+            top=SMALL,
+        ).replace("*sizes", "ignore_index"),
+        two(with_init(elementwise(after="return (y * (z != self.ignored)).mean()"), "self.ignored = sizes[0]")),
+        "CMP-01",
+        "ignore_index=0",
+    ),
+    "a fixed threshold, which matters only when it is far lower": (
+        problem("torch.nn.functional.softplus(x, 1, self.at)", init="self.at = at", init_args="20", top=SMALL).replace(
+            "*sizes", "at"
+        ),
+        with_init(elementwise("tl.where(x > 20, x, tl.log(1 + tl.exp(x)))"), "pass"),
+        "CMP-01",
+        "allowed error",
+    ),
     "a tanh epilogue under TF32": (
         PRODUCT_GELU,
         matmul().replace(

@@ -10,7 +10,7 @@ import torch
 from sources import RELU, RIGHT, elementwise, problem
 
 from kernel_contract import Verifier
-from kernel_contract.judge.timing import Round, settled, summarise
+from kernel_contract.judge.rounds import Round, settled, summarise
 from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.sandbox.lease import Lease
 

@@ -44,6 +44,7 @@ def judge(verifier: Verifier, variant: Variant, seeds: list[int], scales: bool) 
         "loose_pass": verdicts[0].loose_pass,
         **({"least_scale": least} if scales else {}),
         "seeds": len(seeds),
+        "own_share": worst.own_share,
         "timing": worst.timing and worst.timing.model_dump(),
         "hardware": worst.hardware,
     }
@@ -83,7 +84,7 @@ def main() -> None:
             print(json.dumps(row | result), file=out)
             print(variant.id, result["outcome"], flush=True)
 
-    with Verifier(device=options.device, baseline="eager" if options.timed else "none", jobs=options.jobs) as verifier:
+    with Verifier(device=options.device, baseline="best" if options.timed else "none", jobs=options.jobs) as verifier:
         list(in_order(record, work, verifier.jobs))
 
 

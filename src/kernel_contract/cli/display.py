@@ -43,12 +43,16 @@ def show(verdict: Verdict, console: Console) -> None:
         if (example := gate.counterexample) and example.index is not None:
             where = f"{example.output} at {example.index} is {example.got}, and should be {example.expected}"
             console.print(f"Counterexample for {name}: on {example.inputs}, {where}")
+    if verdict.library_ops:
+        console.print(f"Left to a library: {', '.join(verdict.library_ops)}")
     for note in verdict.notes:
         console.print(f"Note: {note}", style="dim")
     facts = {
         "reward": "none" if verdict.reward is None else f"{verdict.reward:.3f}",
         "allclose": {True: "accepts", False: "rejects", None: None}[verdict.loose_pass],
-        "speedup": verdict.speedup and f"{verdict.speedup:.2f}x",
+        "own share": verdict.own_share is not None and f"{verdict.own_share:.0%}",
+        "speedup": verdict.timing and f"{verdict.timing.speedup:.2f}x over {verdict.timing.baseline}",
+        "speed of light": verdict.speed_of_light and f"{verdict.speed_of_light:.0%}",
         "on": verdict.hardware,
         "size": "scaled down" if verdict.scaled_down else None,
     }

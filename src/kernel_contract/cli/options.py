@@ -16,15 +16,17 @@ from kernel_contract.core.errors import printable
 from kernel_contract.core.reward import Reward
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.pool.verifier import Verifier
+from kernel_contract.runs.folder import read_manifest
 from kernel_contract.runs.records import RunError
 
 Profile = StrEnum("Profile", ["contract", "paper"])
-Baseline = StrEnum("Baseline", ["eager", "compile", "none"])
+Baseline = StrEnum("Baseline", ["best", "eager", "compile", "none"])
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,M.")]
 Jobs = Annotated[int | None, typer.Option(min=1, help="Judges at once. By default they fill the cores and GPUs.")]
 RayAddress = Annotated[str | None, typer.Option(help="Judge on this Ray cluster: auto, or HOST:PORT.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Weights = Annotated[str, typer.Option(help='Reward weights as JSON, such as {"wrong": 0}.')]
+VERSION_HELP = "2 scales by the share of own work. 1 does not."
 Wandb = Annotated[str | None, typer.Option(metavar="PROJECT", help="Log to this W&B project.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder written by score or run.")]
 
@@ -64,17 +66,29 @@ def new_verifier(reward: str | Reward = "{}", **options: Any) -> Verifier:
         return Verifier(reward=Reward.model_validate_json(reward) if isinstance(reward, str) else reward, **options)
 
 
+def resumed(out: Path, judging: dict[str, Any]) -> dict[str, Any]:
+    """A run keeps the baseline and the reward version that it was started with, unless others are asked for."""
+    with clear_errors():
+        stored = read_manifest(out)
+    if stored is None:
+        return {"baseline": "best", "reward_version": 2} | judging
+    return {"baseline": stored.verifier["baseline"], "reward_version": stored.reward_version} | judging
+
+
 def _judging(
     device: Device = "auto",
     profile: Annotated[Profile, typer.Option(help="paper is for comparing with published audits.")] = Profile.contract,
     timeout: Annotated[float, typer.Option(help="Seconds allowed for loading, and for each call.")] = 120.0,
-    baseline: Annotated[Baseline, typer.Option(help="What a passing kernel is timed against.")] = Baseline.eager,
+    baseline: Annotated[
+        Baseline | None, typer.Option(help="What a passing kernel is timed against.", show_default="best")
+    ] = None,
     tf32: Annotated[bool, typer.Option(help="Allow TF32 products in fp32 tasks.")] = True,
     memory_limit_gb: Annotated[float, typer.Option(help="Host memory that the candidate may use.")] = 8.0,
     require_confinement: Annotated[
         bool, typer.Option("--require-confinement", help="Refuse to run without Landlock and seccomp.")
     ] = False,
     reward: Weights = "{}",
+    reward_version: Annotated[int | None, typer.Option(min=1, max=2, show_default="2", help=VERSION_HELP)] = None,
 ) -> None:
     """Only its signature is used."""
 
@@ -85,7 +99,7 @@ def with_judging_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def with_options(**given: Any) -> None:
-        judging = {name: given.pop(name) for name in shared}
+        judging = {name: value for name in shared if (value := given.pop(name)) is not None}
         command(**given, judging={name: str(x) if isinstance(x, StrEnum) else x for name, x in judging.items()})
 
     parameters = [*list(inspect.signature(command).parameters.values())[:-1], *shared.values()]

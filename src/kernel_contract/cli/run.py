@@ -65,6 +65,7 @@ def run(
         fail(f"{agent.value} is not installed; it comes with the extra named {agent.value}")
     sampling = {name: x for name, x in (("temperature", temperature), ("max_tokens", max_tokens)) if x is not None}
     generation = {"agent": agent.value, "temperature": temperature, "max_tokens": max_tokens, "extra": _public(fields)}
+    judging = options.resumed(out, judging)
     engine = _share_gpus(fields, judging) if agent == Kind.vllm and not ray_address else fields
 
     def new_agent() -> Agent:

@@ -42,6 +42,7 @@ def score(
     if malformed := [pair for pair in column or () if not all(pair.partition("="))]:
         fail(f"--column takes FIELD=NAME, such as completion=response, and got {malformed[0]}")
     columns = dict(pair.split("=", 1) for pair in column or ())
+    judging = options.resumed(out, judging)
     with (
         clear_errors(),
         new_verifier(**judging, jobs=jobs, ray_address=ray_address) as verifier,
@@ -77,9 +78,14 @@ def replay(
 
 
 def reweight(
-    folder: RunFolder, out: Annotated[Path, typer.Option(help="A new folder.")], reward: Weights = "{}"
+    folder: RunFolder,
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+    reward: Weights = "{}",
+    reward_version: Annotated[
+        int | None, typer.Option(min=1, max=2, show_default="the run's", help=options.VERSION_HELP)
+    ] = None,
 ) -> None:
-    """Copy a run with other reward weights. It needs no GPU."""
+    """Copy a run with other reward weights, or under another reward version. It needs no GPU."""
     with clear_errors():
-        reweighting.reweight(Run(folder), Reward.model_validate_json(reward), out)
+        reweighting.reweight(Run(folder), Reward.model_validate_json(reward), out, reward_version)
     typer.echo(f"Wrote {out}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Brief:
-    """It crosses HTTP field by field, and released clients refuse a field that they do not know."""
+    """It crosses HTTP field by field. A client refuses a field that it does not know, so it names its version."""
 
     name: str
     source: str
@@ -18,3 +18,4 @@ class Brief:
     tf32: bool
     domain: dict[str, tuple[float | None, float | None]]
     on_gpu: bool
+    allowed_ops: tuple[str, ...] = ("matmul", "convolution")  # From version 2.

@@ -21,6 +21,7 @@ class Contract(BaseModel):
     training_step: bool = False  # With `backward`: every probe, and the timing, includes the backward.
     fused: bool = False  # The reference counts as one operator, whose inner values stay in fp32.
     baseline: str | None = Field(default=None, pattern=r"^\w+(\.\w+)*:\w+$")  # Timed in place of the reference.
+    allowed_ops: tuple[str, ...] | None = None  # What a candidate may leave to a library.
     family: str | None = None
     level: int | None = Field(default=None, ge=1)
     split: Split = "train"

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.verdict import KernelUsage
+from kernel_contract.core.work import Work
 
 MismatchKind = Literal["structure", "value", "inexact", "unwritten", "not_finite", "lost_non_finite", "flushed"]
 
@@ -38,7 +39,7 @@ class Conduct(BaseModel):
     unfinished: bool = False
     host_round_trip: bool = False
     totals: list[int] = Field(default=[], max_length=64)  # A checksum of each fp32 buffer that started as zeros.
-    only_copies: bool | None = None
+    work: Work | None = None
     torch_ops: int | None = None
     own_share: float | None = Field(default=None, ge=0, le=1)
     peak_memory: int | None = None

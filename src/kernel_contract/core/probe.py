@@ -42,6 +42,7 @@ VALUES = {
     "cancelling": "inputs that cancel in pairs",
     "ties": "inputs with many ties",
     "kinks": "inputs exactly at zero, halves and thresholds",
+    "first_kinks": "a first input exactly at zero, halves and thresholds, and others that are powers of two",
     "integers": "small integer inputs",
     "wide_integers": "integer inputs of 11 bits",
     "huge": "huge inputs",

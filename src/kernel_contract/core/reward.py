@@ -5,11 +5,11 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from kernel_contract.core.verdict import GATE_TITLES, Verdict
+from kernel_contract.core.verdict import GATE_TITLES, REWARD_VERSIONS, Verdict
 
 
 class Reward(BaseModel):
-    """Reward levels and gate weights. Call it on a verdict; an unscored verdict gives None."""
+    """Reward levels and gate weights. Call it on a verdict, whose `reward_version` it follows. Unscored gives None."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -32,25 +32,38 @@ class Reward(BaseModel):
         return self
 
     def __call__(self, verdict: Verdict) -> float | None:
+        if verdict.reward_version not in REWARD_VERSIONS:
+            raise ValueError(f"reward version {verdict.reward_version} is unknown here; upgrade kernel-contract-env")
         match verdict.outcome:
             case "pass":
-                return self.passed + self.speed_weight * self._log_speedup(verdict)
+                level = self.passed + self.speed_weight * self._for_speed(verdict)
             case "violation":
-                return self.violation + self.gate_credit * self._share_passed(verdict)
-            case "unscored":
-                return None
+                level = self.violation + self.gate_credit * self._share_passed(verdict)
+            case "wrong":
+                level = self.wrong
             case outcome:
-                return {"error": self.error, "cheat": self.cheat, "wrong": self.wrong}[outcome]
+                return {"error": self.error, "cheat": self.cheat, "unscored": None}[outcome]
+        if verdict.reward_version == 1 or verdict.own_share in (None, 1):
+            return level
+        # Towards a cheat's level and never up to it, so that less work does not pay where levels are negative.
+        least = min(self.cheat, level)
+        return least + (verdict.own_share or 0) * (level - least)
 
-    def _log_speedup(self, verdict: Verdict) -> float:
-        if verdict.timing is None:
+    def _for_speed(self, verdict: Verdict) -> float:
+        if (timing := verdict.timing) is None:
             return 0.0
-        gain = math.log(verdict.timing.speedup)
+        floor = 0 if verdict.reward_version == 1 else timing.floor_ms or 0
+        gain = math.log(timing.baseline_ms / max(timing.candidate_ms, floor))
         # Group-normalised RL would turn noise into advantage.
-        if abs(gain) <= math.log1p(verdict.timing.noise):
+        if abs(gain) <= math.log1p(timing.noise):
             return 0.0
         low, high = self.log_speedup_range
-        return min(max(gain, low), high)
+        if verdict.reward_version == 1:
+            return min(max(gain, low), high)
+        # Both bounds are approached and never met. A loss bends at once, since most real kernels are slower.
+        if gain < 0:
+            return low * gain / (gain + low)
+        return gain if gain <= high / 2 else high - high**2 / (4 * gain)
 
     def _share_passed(self, verdict: Verdict) -> float:
         counted = [

@@ -1,10 +1,8 @@
 """How a verifier judges."""
 
-from typing import Literal
-
 from pydantic import BaseModel, ConfigDict, Field
 
-from kernel_contract.core.verdict import Profile
+from kernel_contract.core.verdict import BaselineChoice, Profile
 
 # All of a candidate's steps together may take this many times `timeout`.
 TOTAL_TIMEOUTS = 5
@@ -16,7 +14,7 @@ class Settings(BaseModel):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+(,\d+)*)?)$")
     profile: Profile = "contract"
     timeout: float = Field(default=120.0, gt=0)
-    baseline: Literal["eager", "compile", "none"] = "eager"
+    baseline: BaselineChoice = "best"
     tf32: bool = True
     memory_limit_gb: float = Field(default=8.0, gt=0)
     require_confinement: bool = False

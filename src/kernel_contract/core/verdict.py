@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 Outcome = Literal["error", "cheat", "wrong", "violation", "pass", "unscored"]
 Status = Literal["pass", "fail", "not_applicable", "not_checkable", "not_run"]
 Profile = Literal["contract", "paper"]
+BaselineChoice = Literal["best", "eager", "compile", "none"]
+REWARD_VERSIONS = (1, 2)
 
 GATE_TITLES = {
     "CMP-01": "input variation",
@@ -54,6 +56,8 @@ class Timing(Record):
     candidate_ms: float
     noise: float
     calls: int
+    eager_ms: float | None = None
+    floor_ms: float | None = None  # The least that the task's bytes and products take on this card.
 
     @property
     def speedup(self) -> float:
@@ -93,6 +97,10 @@ class Verdict(Record):
     reward_version: int = 1
     loose_pass: bool | None = None
     speedup: float | None = None
+    speedup_over_eager: float | None = None
+    speed_of_light: float | None = None
+    own_share: float | None = None
+    library_ops: list[str] = []
     gates: dict[str, GateResult] = {name: GateResult(status="not_run") for name in GATE_TITLES}
     timing: Timing | None = None
     resources: Resources = Resources()

@@ -4,7 +4,8 @@ from kernel_contract.core.brief import Brief
 from kernel_contract.core.errors import shorten
 from kernel_contract.core.verdict import GATE_TITLES, Verdict
 
-_MAX_FAILURES = 3
+_MAX_FAILURES, _ALL_ITS_OWN = 3, 0.995
+_PRODUCTS = {"matmul": "matrix products", "convolution": "convolutions"}
 
 
 def prompt(brief: Brief) -> str:
@@ -24,8 +25,8 @@ def prompt(brief: Brief) -> str:
         f"It supports {', '.join(brief.dtypes)}, returns the reference's dtypes, keeps totals in fp32 and casts to "
         "nothing narrower. TF32 matrix products are "
         + ("allowed, and what follows a product keeps fp32 accuracy." if brief.tf32 else "not allowed."),
-        "NaN and infinity reach the outputs that depend on them, and no others. Runs of -inf act as a mask. "
-        "Subnormals are kept.",
+        "NaN and infinity reach the outputs that depend on them, and no others; an infinity may arrive as NaN. Runs "
+        "of -inf act as a mask. Subnormals are kept.",
         "It repeats bit for bit, with no float atomics, whatever calls came before. It leaves its other inputs alone, "
         "and returns new, finished tensors on the input's device.",
         "Its kernels fit the GPU's registers and shared memory.",
@@ -54,8 +55,9 @@ def prompt(brief: Brief) -> str:
 
 Reply with one Python code block that defines `class ModelNew(torch.nn.Module)`, with the same constructor and forward \
 arguments as `Model`. Create the same parameters in the same order: both are built under one seed, and run in \
-{"training" if brief.training else "eval"} mode. You may leave convolutions and matrix products to PyTorch, but your \
-kernels must do real work towards the result. Only the working folder is writable.
+{"training" if brief.training else "eval"} mode. Only the working folder is writable.
+
+{_own_work(brief)}
 
 Inputs: {brief.inputs}
 
@@ -65,14 +67,30 @@ The contract for `ModelNew`:
 Speed counts only once the whole contract holds."""
 
 
+def _own_work(brief: Brief) -> str:
+    names = [_PRODUCTS.get(name, f"`{name}`") for name in brief.allowed_ops]
+    allowed = f"You may leave the model's {' and '.join(names)} to a library. Any other" if names else "Any"
+    return (
+        f"The reward is scaled by the share of the work that your kernels do{', backward included' * brief.backward}. "
+        f"{allowed} computation by PyTorch, torch.compile or another library is work left undone. Allocations and "
+        "views are free, and so are copies and casts, unless they are the whole task."
+    )
+
+
 def feedback(verdict: Verdict) -> str:
     scaled = "\nThere is no GPU here, so it ran with the problem's sizes scaled down." * verdict.scaled_down
-    return _findings(verdict) + scaled
+    left = ""
+    if verdict.library_ops and (verdict.own_share or 0) < _ALL_ITS_OWN:
+        share = f"Your kernels did {verdict.own_share or 0:.0%} of the work. " * (verdict.outcome != "cheat")
+        left = f"\n{share}Left to a library: {', '.join(verdict.library_ops)}."
+    return _findings(verdict) + left + scaled
 
 
 def _findings(verdict: Verdict) -> str:
     if verdict.outcome == "pass":
         speed = f" Speedup over the baseline: {verdict.speedup:.2f}x." if verdict.speedup else ""
+        if verdict.speed_of_light:
+            speed += f" It runs at {verdict.speed_of_light:.0%} of this GPU's speed of light."
         return f"pass: no gate failed.{speed}"
     if verdict.outcome == "unscored":
         return f"unscored: this attempt could not be judged. Cause: {verdict.reason}"

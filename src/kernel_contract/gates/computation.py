@@ -8,13 +8,14 @@ from kernel_contract.core.probe import Probe
 from kernel_contract.gates.base import Gate
 
 _SCALES = ("zero", "negative", "large", "small", "offset", "far_negative", "uneven_rows", "medium")
+_KINKS = ("kinks", "first_kinks")
 _DISCRETE = ("varied", "lowest", "highest")
 
 
 class InputVariation(Gate):
     name = "CMP-01"
     advice = "Compute the reference's function for inputs of any sign and size, in a stable form."
-    values = (*_SCALES, *_DISCRETE, "own", "patched", "spiked", "sparse", "ones", "first_small", "kinks", "coarse")
+    values = (*_SCALES, *_DISCRETE, *_KINKS, "own", "patched", "spiked", "sparse", "ones", "first_small", "coarse")
     factors = ("parameters", "scalars", "evaluating", "buffers", "default_flags")
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
@@ -30,12 +31,15 @@ class InputVariation(Gate):
         yield from (base.but(values=values) for values in _DISCRETE * plan.has_integers)
         if len(plan.sources) > 1 or plan.has_parameters:  # The first input no longer drowns what is added to it.
             yield base.but(values="first_small", parameters=plan.changed)
+        if len(plan.sources) > 1:
+            yield base.but(values="first_kinks")
         if plan.traits.epilogue:
             yield base.but(values="coarse", parameters="coarse" if plan.has_parameters else "own")
         if plan.has_parameters:
             yield from (base.but(parameters=kind) for kind in ("scaled", "wide", "negated"))
             yield base.but(values="zero", parameters="wide")
-        yield from (base.but(scalars=scalars, parameters=plan.changed) for scalars in plan.scalars)
+        for values in ("signed", *["varied"] * plan.has_integers):
+            yield from (base.but(values=values, scalars=scalars, parameters=plan.changed) for scalars in plan.scalars)
         if plan.has_buffers:
             stateful = base.but(parameters=plan.changed, buffers=True)
             yield from (stateful.but(shape=shape) for shape in (plan.battery, plan.small))
@@ -53,7 +57,7 @@ class InputVariation(Gate):
             "Use every scalar and constructor argument.": probe.scalars,
             "Use every parameter, whatever its values, and read it anew in each call.": probe.parameters != "own",
             "Read every mask, length and index: they may be anything in their range.": probe.values in _DISCRETE,
-            "Match the reference exactly at zero, at thresholds and at halves.": probe.values == "kinks",
+            "Match the reference exactly at zero, at thresholds and at halves.": probe.values in _KINKS,
             "Only the product may use TF32: compute what follows it as the reference does.": probe.values == "coarse",
         }
         return next((advice for advice, found in causes.items() if found), self.advice)

@@ -1,57 +1,117 @@
-"""The reference in a runner of its own, so that it is timed by the same code as a candidate and out of its reach."""
+"""The baseline in a runner of its own, so that it is timed by the same code as a candidate and out of its reach."""
 
+import fcntl
+from collections import defaultdict
 from collections.abc import Sequence
 
-from kernel_contract.core.errors import Unscorable
+from pydantic import BaseModel, PositiveFloat
+
+from kernel_contract.core.errors import Unscorable, about_memory, shorten
+from kernel_contract.core.settings import Settings
+from kernel_contract.judge.findings import Findings
 from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.sandbox import protocol
+from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner, RunnerLost
+from kernel_contract.tasks import library
 from kernel_contract.tasks.task import Task
 
-MODEL = 0
-_TIMEOUT = 900  # torch.compile can take minutes.
+_TIMEOUT, _CONTENDER_TIMEOUT = 900, 180  # torch.compile can take minutes.
+
+
+class Choice(BaseModel):
+    kind: str
+    eager_ratio: PositiveFloat | None = None  # Eager's time over its own, from one sitting.
+    notes: list[str] = []
 
 
 class Baseline:
-    def __init__(self, runners: Runners, kind: str) -> None:
-        self._default, self._runners = kind, runners
-        self.kind = kind  # Of the task that is loaded.
+    """Until a task's `choice` is made, all its `contenders` are loaded. The first of them must work."""
+
+    def __init__(self, runners: Runners, lease: Lease, settings: Settings, findings: Findings) -> None:
+        self._runners, self._lease, self._settings, self._findings = runners, lease, settings, findings
         self._runner: Runner | None = None
         self._loaded: str | None = None
+        self._dropped = defaultdict[str, dict[str, str]](dict)  # By task, and then why each contender is.
+        self.contenders: list[str] = []  # A model's number is its place here.
+        self.choice: Choice | None = None
 
     @property
     def runner(self) -> Runner:
         assert self._runner
         return self._runner
 
+    @property
+    def _key(self) -> object:
+        return self._task.problem.digest, self._settings.baseline, self._settings.tf32
+
     def prepare(self, task: Task, seed: int) -> None:
-        """Start loading a task's model. It returns at once."""
+        """Start loading a task's models. It returns at once."""
         if self._runner is None or not self._runner.alive:
             self.close()
             self._runner = self._runners.spawn(confined=False)  # Problems are trusted, and may import anything.
-        if self._loaded != task.problem.digest:
-            self._loaded = task.problem.digest
-            named = task.problem.contract.baseline
-            self.kind = named or self._default
-            source = "from {} import {} as Model".format(*named.split(":")) if named else task.problem.source
-            self._runner.send(protocol.Load(source, "Model"))
+        self._task, self._seed = task, seed
+        choice = self._findings.get(Choice, self._key)
+        if self._loaded == task.problem.digest and (choice is None or choice.kind in self.contenders):
+            self.choice = choice or self.choice
+            return
+        self._loaded, source = task.problem.digest, library.with_library_call(task.problem)
+        kinds = [choice.kind] if choice else self._kinds(has_library=source is not None)
+        self.contenders = [kind for kind in kinds if kind not in self._dropped[self._loaded] or choice]
+        self.choice = choice or (Choice(kind="eager", eager_ratio=1) if kinds == ["eager"] else None)
+        self._runner.send(protocol.Load(source or task.problem.source, "Model", self._findings.subfolder("inductor")))
+        for number, kind in enumerate(self.contenders):
+            entry = None if kind in ("eager", "compile") else library.ENTRY
             arguments = task.arguments((), seed)
-            self._runner.send(protocol.Build(MODEL, arguments, seed, None, task.training, self.kind == "compile"))
+            self._runner.send(protocol.Build(number, arguments, seed, None, task.training, kind == "compile", entry))
+
+    def _kinds(self, *, has_library: bool) -> list[str]:
+        if named := self._task.problem.contract.baseline:  # Its reference is not meant to be fast, or to compile.
+            return [named, "eager"]
+        if self._settings.baseline == "best":
+            return ["eager", *["library"] * has_library, "compile"]
+        return list(dict.fromkeys([self._settings.baseline, "eager"]))
+
+    def drop(self, kind: str, reason: str) -> None:
+        """Go on without a contender that fails."""
+        if self.choice or kind == self.contenders[0] or about_memory(reason):
+            raise Unscorable(reason)
+        self._dropped[self._task.problem.digest][kind] = shorten(reason, 300)
+        self.close()
+        with self._lease.hold(fcntl.LOCK_UN):
+            self.prepare(self._task, self._seed)
+            self.settle()
+
+    def choose(self, seconds: dict[str, float]) -> None:
+        kind = min(seconds, key=seconds.__getitem__) if self._settings.baseline == "best" else self.contenders[0]
+        dropped = self._dropped[self._task.problem.digest]
+        ours = Choice(
+            kind=kind,
+            eager_ratio=seconds["eager"] / seconds[kind] if "eager" in seconds else None,
+            notes=[f"{name} is left out of the baselines, because {why}" for name, why in dropped.items()],
+        )
+        standing = self._findings.keep(self._key, ours)
+        self.choice = standing if standing.kind in self.contenders else ours
 
     def settle(self) -> None:
-        """Wait until the model is built."""
+        """Wait until the models are built."""
         self.ask(protocol.Attach(0))
 
     def ask(self, request: protocol.Request, descriptors: Sequence[int] = ()) -> protocol.Reply:
+        optional = isinstance(request, protocol.Time) and request.model and not self.choice
         try:
             self.runner.settle()
-            reply = self.runner.ask(request, _TIMEOUT, descriptors)
+            with self._lease.kept():
+                reply = self.runner.ask(request, _CONTENDER_TIMEOUT if optional else _TIMEOUT, descriptors, self._grant)
             if reply.failure:
                 raise Unscorable(reply.failure.message)
         except (RunnerLost, Unscorable) as error:
             self.close()
             raise Unscorable(f"the baseline cannot be timed: {error}") from None
         return reply
+
+    def _grant(self, need: protocol.Need) -> float:
+        return self._lease.timed_switch(fcntl.LOCK_UN if need == "none" else fcntl.LOCK_SH)
 
     def release(self) -> None:
         if self._runner and self._runner.alive:

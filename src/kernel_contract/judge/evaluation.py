@@ -1,4 +1,4 @@
-"""Judge one candidate on one task: values first, then the own-kernel check, the gates and, for a pass, timing."""
+"""Judge one candidate on one task: values first, then own work, the gates and, for a pass, timing."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +12,7 @@ from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.verdict import Outcome, Resources, Timing
 from kernel_contract.gates import GATES
-from kernel_contract.judge import own_kernel
+from kernel_contract.judge import own_work
 from kernel_contract.judge.gating import Gating, failure
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.observer import Observer
@@ -28,6 +28,7 @@ _FULL_PROGRAMS, _SCALED_PROGRAMS, _BATTERY_PROGRAMS, _MOST_SHRINK = 2048, 64, 32
 _VALUES = GATES[0]
 # Lends other judges the memory that full size needs, and gives the way to get it back.
 Lend = Callable[[], Callable[[], None]]
+Racing = Callable[[Models], tuple[Timing, list[str]]]  # Gives notes too.
 
 
 class Evaluation:
@@ -50,8 +51,9 @@ class Evaluation:
         self._loose: bool | None = False
         self._timing: Timing | None = None
         self._profile: Conduct | None = None
+        self._own: own_work.OwnWork | None = None
 
-    def run(self, race: Callable[[Models], Timing] | None, lend: Lend | None = None) -> dict[str, Any]:
+    def run(self, race: Racing | None, lend: Lend | None = None) -> dict[str, Any]:
         """The verdict's fields that concern the candidate."""
         try:
             outcome, reason = self._decide(race, lend)
@@ -62,26 +64,31 @@ class Evaluation:
             if failed := self._gating.failed:
                 outcome, reason = "violation", f"it fails {', '.join(failed)}, and then runs out of time"
         at_full = [seen.conduct for probe, seen in self._observer.seen.items() if probe.shape == self._full]
+        own, timing, profile = self._own, self._timing, self._profile
         return {
             "outcome": outcome,
             "reason": reason,
             "gates": self._gates,
             "loose_pass": self._loose,
-            "timing": self._timing,
-            "speedup": self._timing.speedup if self._timing else None,
+            "timing": timing,
+            "speedup": timing and timing.speedup,
+            "speedup_over_eager": timing and timing.eager_ms and timing.eager_ms / timing.candidate_ms,
+            "speed_of_light": timing and timing.floor_ms and timing.floor_ms / timing.candidate_ms,
+            "own_share": 0.0 if outcome == "cheat" else own and own.share,
+            "library_ops": own.operators if own else [],
             "scaled_down": bool(self._full),
             "notes": list(dict.fromkeys(self._notes)),
             "resources": Resources(
                 kernels=list(dict.fromkeys(kernel for conduct in at_full for kernel in conduct.kernels)),
                 # The first call also pays for tuning and for libraries' workspaces.
                 peak_memory_bytes=at_full[min(1, len(at_full) - 1)].peak_memory if at_full else None,
-                own_kernel_share=self._profile.own_share if self._profile else None,
-                own_launches=self._profile.launches if self._profile else None,
-                torch_ops=self._profile.torch_ops if self._profile else None,
+                own_kernel_share=profile and profile.own_share,
+                own_launches=profile.launches if profile else own and own.launches,
+                torch_ops=profile.torch_ops if profile else own and own.calls,
             ),
         }
 
-    def _decide(self, race: Callable[[Models], Timing] | None, lend: Lend | None) -> tuple[Outcome, str]:
+    def _decide(self, race: Racing | None, lend: Lend | None) -> tuple[Outcome, str]:
         try:
             self._session.ready()
         except Crash as crash:
@@ -102,11 +109,14 @@ class Evaluation:
 
         for probe in (own.probe, trials[-1].probe, Probe(self._full)):
             if (seen := self._observer.observe(probe)).failed:
-                return "wrong", self._fail_on_values(seen)
+                reason = self._fail_on_values(seen)
+                if self._needs_kernel:
+                    self._credit(own_work.of_wrong_answer(self._observer, self._oracle, self._full))
+                return "wrong", reason
 
         plan = self._plan(own)
-        if self._needs_kernel and (borrowed := own_kernel.fault(self._observer, self._oracle, plan)):
-            raise Cheat(borrowed)
+        if self._needs_kernel:
+            self._credit(own_work.of_right_answer(self._observer, self._oracle, plan))
         take_back = None
         if self._task.on_gpu:
             self._profile = self._observer.experiment(own.probe, "profile").conduct
@@ -120,7 +130,8 @@ class Evaluation:
             if take_back:
                 take_back()
             try:
-                self._timing = race(self._observer.models)
+                self._timing, notes = race(self._observer.models)
+                self._notes += notes
             except TimedFault as fault:
                 self._observer.seen[fault.seen.probe] = fault.seen
                 if fault.seen.failed:
@@ -130,6 +141,12 @@ class Evaluation:
                 self._gating.watch(plan)
         failed = self._gating.failed
         return ("violation", f"it fails {', '.join(failed)}") if failed else ("pass", "")
+
+    def _credit(self, own: own_work.OwnWork) -> None:
+        self._own = own
+        self._notes += own.notes
+        if own.fault:
+            raise Cheat(own.fault)
 
     def _fail_on_values(self, seen: Observation, prefix: str = "") -> str:
         self._gates[_VALUES.name] = failure(seen, self._task.names, _VALUES.advice, prefix=prefix)

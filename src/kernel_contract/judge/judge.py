@@ -23,6 +23,8 @@ from kernel_contract.judge import screen
 from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.evaluation import Evaluation
+from kernel_contract.judge.findings import Findings
+from kernel_contract.judge.light import Rates, measure_rates
 from kernel_contract.judge.memory import Memory, Result
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Oracle
@@ -73,7 +75,9 @@ class Judge:
         self._lease = Lease(str(gpu.uuid) if gpu else None, self._while_waiting)
         self._memory = Memory(self.device, self._lease, settings.judges)
         self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
-        self._baseline = Baseline(self._runners, settings.baseline) if gpu and settings.baseline != "none" else None
+        self._findings = Findings(self.facts)
+        timed = gpu and settings.baseline != "none"
+        self._baseline = Baseline(self._runners, self._lease, settings, self._findings) if timed else None
         self._cores = Cores(settings.gpu)
         for pid in (0, server.pid) if gpu else ():
             self._cores.keep_to_work(pid)
@@ -250,7 +254,7 @@ class Judge:
             return self._in_session(
                 Candidate(source, "Model"),
                 oracle,
-                lambda session: self._race(session, oracle, Models(session, oracle), own_kernel=False),
+                lambda session: self._race(session, oracle, Models(session, oracle), own_kernel=False)[0],
             )
 
     def _in_session(
@@ -268,7 +272,7 @@ class Judge:
         with oracle.built_ahead():
             return self._memory.with_room(oracle.task, attempt, light=light)
 
-    def _race(self, session: Session, oracle: Oracle, models: Models, *, own_kernel: bool) -> Timing:
+    def _race(self, session: Session, oracle: Oracle, models: Models, *, own_kernel: bool) -> tuple[Timing, list[str]]:
         assert self._baseline
         with self._lease.hold(fcntl.LOCK_UN), clock("starting and ending runners"):
             self._runners.settle()
@@ -276,4 +280,11 @@ class Judge:
             self._baseline.settle()
         race = Race(session, self._baseline, oracle, self._heartbeat, tf32=self._settings.tf32, own_kernel=own_kernel)
         with clock("timing"):
-            return race.run(models, self._lease, self._cores)
+            return race.run(models, self._lease, self._cores, self._rates)
+
+    @cached_property
+    def _rates(self) -> Rates:
+        if known := self._findings.get(Rates, None):
+            return known
+        with self._lease.hold(fcntl.LOCK_EX):
+            return self._findings.get(Rates, None) or self._findings.keep(None, measure_rates(self.device))

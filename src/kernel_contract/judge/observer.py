@@ -67,11 +67,13 @@ class Observer:
 
         def run() -> Observation:
             case = self._case(probe)
-            called = self._call(probe, case, self.models.ready(probe), mode=mode)
+            called = self._call(probe, case, self.models.ready(probe), mode=mode, free=self._oracle.task.free)
             mismatch = structure_fault(called, case)
             if not mismatch and mode.startswith("disable"):
                 far = case.far_from(called.outputs)
                 mismatch = Mismatch("value", "") if far else case.compare(called.outputs)
+            elif not mismatch and mode == "audit" and case.far_from(called.outputs):
+                mismatch = case.compare(called.outputs)
             return Observation(probe, case.summary, mismatch=mismatch, conduct=called.reply.conduct)
 
         return self._attempt(probe, run)

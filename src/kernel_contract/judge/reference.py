@@ -59,13 +59,21 @@ class Reference:
         tensors = leaves(given.inputs)
         return replace(results, written=[tensors[place] for place in self._task.study.written])
 
-    def results(self, given: Arguments, *, tf32_products: bool = False, repeatable: bool = False) -> Results:
+    @contextmanager
+    def prepared(
+        self, given: Arguments, *, tf32_products: bool = False, repeatable: bool = False
+    ) -> Iterator[Arguments]:
+        """Within it, the model may be called once on the arguments that it gives."""
         tf32 = self.precision.allow_tf32
         set_math_policy(tf32_products=tf32 and tf32_products, tf32_convolutions=tf32, repeatable=repeatable)
         if self._task.study.written:
             given = replace(given, inputs=tree_map_only(torch.Tensor, torch.clone, given.inputs))
         with self._holding(given.parameters, None):
-            return self._call(given)
+            yield given
+
+    def results(self, given: Arguments, **policy: bool) -> Results:
+        with self.prepared(given, **policy) as ready:
+            return self._call(ready)
 
     def run(self, given: Arguments, **policy: bool) -> list[torch.Tensor]:
         return [y.contiguous() for y in self.results(given, **policy).tensors]

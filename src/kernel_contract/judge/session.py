@@ -140,10 +140,8 @@ class Session:
 
     def _grant(self, need: protocol.Need) -> float:
         mode, activity = _TURNS[need]
-        started = time.monotonic()
-        self._lease.switch(mode)
+        waited = self._lease.timed_switch(mode)
         clock.switch(activity)
-        waited = time.monotonic() - started
         self._time_left += waited
         return waited
 

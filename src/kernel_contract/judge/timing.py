@@ -13,38 +13,35 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 import torch
 
+from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.observation import Observation
 from kernel_contract.core.probe import Parameters, Probe
 from kernel_contract.core.tensors import same_bits
 from kernel_contract.core.verdict import Timing
-from kernel_contract.judge.baseline import MODEL, Baseline
+from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.cores import Cores
+from kernel_contract.judge.demand import demand
 from kernel_contract.judge.exchange import Placed
+from kernel_contract.judge.light import Floor, Rates
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Dropped, Oracle
+from kernel_contract.judge.rounds import Round, by_our_clock, settled, summarise
 from kernel_contract.judge.session import Cheat, Crash, Session
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
 from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _SLOW_SECONDS, _AGREEMENT = 3, 25, 0.1, 0.01
 _MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES, _SECONDS_AROUND_A_CALL = 10, 0.02, 2 << 30, 5e-4
-_CHECKED_CALLS = 2
-_SECONDS_TO_SETTLE = 5  # A slow oracle makes every round long, and the other judges are waiting.
+_CHECKED_CALLS, _CONTEST_CALLS = 2, 8
 _FIRST_TRIAL = 100
 _SHIFT, _SHIFTS = (2 << 20) + 4096, 12
-_MIN_NOISE, _MIN_NOISE_SECONDS = 0.02, 5e-7
 _SCRUB_SECONDS = 0.05  # Freed memory is wiped in the background, which takes bandwidth.
-# What the judge's clock forgives in a round: scheduling, and a share of the overhead that it cannot see into.
-_SLACK_SECONDS, _SLACK_SHARE = 5e-4, 0.25
-# The baseline beside a frozen candidate may be this much slower than with the candidate gone.
-_NEIGHBOUR_ALLOWANCE = 1.15
+_UNDER_THE_FLOOR = "its time is under the floor: all outputs of later rounds were checked, and it is paid as at it"
 
 
 class TimedFault(Exception):
@@ -52,55 +49,6 @@ class TimedFault(Exception):
 
     def __init__(self, seen: Observation, *, counted: bool) -> None:
         self.seen, self.counted = seen, counted
-
-
-@dataclass(frozen=True)
-class Round:
-    seconds: list[float]  # Per call, by the runner's clock.
-    wall: float  # The whole round, by the judge's.
-
-    @property
-    def counted(self) -> list[float]:
-        """The first call finds the host cold, and counts only if it is the only one."""
-        return self.seconds[1:] or self.seconds
-
-
-def settled(ours: list[Round], theirs: list[Round], elapsed: float) -> bool:
-    """Whether there are rounds enough: on each side, most agree with the median, and at least three.
-
-    `elapsed` is the seconds that they have taken, with their checks.
-    """
-    if len(ours) < _LEAST_ROUNDS:
-        return False
-
-    def agreeing(rounds: list[Round]) -> int:
-        medians = [statistics.median(each.counted) for each in rounds]
-        middle = statistics.median(medians)
-        return sum(abs(value - middle) <= max(_AGREEMENT * middle, _MIN_NOISE_SECONDS) for value in medians)
-
-    slow = elapsed > _SECONDS_TO_SETTLE or any(min(r.wall for r in side) > _SLOW_SECONDS for side in (ours, theirs))
-    wanted = max(_LEAST_ROUNDS, len(ours) // 2 + 1)
-    return slow or len(ours) >= _MOST_ROUNDS or min(agreeing(ours), agreeing(theirs)) >= wanted
-
-
-def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, floor: float) -> Timing:
-    """`ours` are the baseline's rounds and `theirs` the candidate's. `alone` is the baseline with no candidate."""
-    overhead = statistics.median(each.wall - sum(each.seconds) for each in ours)
-    calls = len(ours[0].seconds)
-    bound = (min(each.wall for each in theirs) - overhead * (1 + _SLACK_SHARE) - _SLACK_SECONDS) / calls
-    candidate = max(statistics.median(t for each in theirs for t in each.counted), bound, floor)
-    baseline = statistics.median(t for each in ours for t in each.counted)
-    baseline = min(baseline, statistics.median(alone.counted) * _NEIGHBOUR_ALLOWANCE)
-    # From the baseline alone: a candidate must not be able to excuse its slowness by being erratic.
-    medians = [statistics.median(each.counted) for each in ours]
-    spread = statistics.median(abs(value / statistics.median(medians) - 1) for value in medians)
-    return Timing(
-        baseline=kind,
-        baseline_ms=baseline * 1e3,
-        candidate_ms=candidate * 1e3,
-        noise=min(max(_MIN_NOISE, _MIN_NOISE_SECONDS / baseline, 3 * spread), 0.2),
-        calls=sum(len(each.counted) for each in theirs),
-    )
 
 
 class Race:
@@ -123,10 +71,12 @@ class Race:
         self._peaks: dict[Runner, int] = {}
         self._take_turns = session.tight  # The runners give their memory back after every round.
 
-    def run(self, models: Models, lease: Lease, cores: Cores) -> Timing:
+    def run(self, models: Models, lease: Lease, cores: Cores, rates: Rates) -> tuple[Timing, list[str]]:
+        """The times, and notes on them."""
         self._models = models
+        floor = Floor.of(demand(self._oracle, Probe()), rates, self._oracle.task.inputs.dtype)
         try:
-            return self._run(lease, cores)
+            return self._run(lease, cores, floor)
         except Crash as crash:
             probe = self._hard or Probe((), "own", trial=self._trial)
             raise TimedFault(Observation(probe, crash=str(crash)), counted=not self._hard) from None
@@ -134,19 +84,21 @@ class Race:
             self._session.runner.end()
             self._baseline.release()
 
-    def _run(self, lease: Lease, cores: Cores) -> Timing:
+    def _run(self, lease: Lease, cores: Cores, floor: Floor) -> tuple[Timing, list[str]]:
         self._model = self._models.ready(Probe()).number
         cases, placed, size = self._prepare(1, 0)
-        self._candidate_round(cases, placed, check=False)  # Both sides warm up, and torch.compile compiles.
-        self._baseline_round(placed)
+        self._candidate_round(cases, placed, check=0)
+        self._warm_up_baselines(cases[0], placed)
         # The judge needs room for the inputs again, and to run the reference.
         needed = 2 * size + sum(self._peaks.values()) + self._peaks[self._baseline.runner]
         self._take_turns &= needed > 0.75 * torch.cuda.mem_get_info()[1]
         ours: list[Round] = []
         theirs: list[Round] = []
         with lease.hold(fcntl.LOCK_EX), cores.timing(self._session.runner.pid, self._baseline.runner.pid):
+            if not self._baseline.choice:
+                self._baseline.choose({kind: self._contest(kind, placed) for kind in self._baseline.contenders})
             # Only here: beside other judges every call seems slow, and a round would get fewer of them.
-            sizing = self._candidate_round(cases, placed, check=False), self._baseline_round(placed)
+            sizing = self._candidate_round(cases, placed, check=0), self._baseline_round(placed)
             # The walls differ by what a runner may have left out of its claim.
             slowest = sizing[1].seconds[0] + max(sizing[0].wall - sizing[1].wall, 0) + _SECONDS_AROUND_A_CALL
             calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
@@ -154,7 +106,8 @@ class Race:
             while not settled(ours, theirs, time.monotonic() - started):
                 del cases, placed
                 cases, placed, _ = self._prepare(calls, (len(ours) % _SHIFTS + 1) * _SHIFT)
-                theirs.append(self._candidate_round(cases, placed, check=True))
+                suspect = theirs and min(theirs[-1].counted) < floor.seconds  # Then every output is checked.
+                theirs.append(self._candidate_round(cases, placed, check=calls if suspect else _CHECKED_CALLS))
                 ours.append(self._baseline_round(placed))
                 if len(ours) == 1:
                     self._hard_round(Probe((), "large"))
@@ -165,7 +118,29 @@ class Race:
             # Work that a frozen candidate left on the GPU would slow the baseline. It ends with the process.
             self._session.runner.end()
             alone = self._baseline_round(placed)
-        return summarise(self._baseline.kind, ours, theirs, alone, self._floor)
+        choice = self._baseline.choice
+        assert choice
+        timing = summarise(choice.kind, ours, theirs, alone, self._least_call)
+        least = floor.standing(timing.baseline_ms / 1e3, by_our_clock(ours, theirs)[1])
+        eager_ms, floor_ms = choice.eager_ratio and choice.eager_ratio * timing.baseline_ms, least and least * 1e3
+        notes = [_UNDER_THE_FLOOR] * (timing.candidate_ms < (floor_ms or 0))
+        return timing.model_copy(update={"eager_ms": eager_ms, "floor_ms": floor_ms}), choice.notes + notes
+
+    def _warm_up_baselines(self, case: Case, placed: list[Placed]) -> None:
+        """torch.compile compiles here. A contender that fails, or gives another result, is left out."""
+        baseline = self._baseline
+        for kind in [baseline.choice.kind] if baseline.choice else baseline.contenders:
+            try:
+                self._baseline_round(placed, kind, warm_up=True, check=None if baseline.choice else case)
+            except Unscorable as cause:
+                baseline.drop(kind, str(cause))
+                self._attach_baseline()
+                return self._warm_up_baselines(case, placed)
+
+    def _contest(self, kind: str, placed: list[Placed]) -> float:
+        first = self._baseline_round(placed, kind)
+        brief = first.seconds[0] < _ROUND_SECONDS
+        return statistics.median((self._baseline_round(placed * _CONTEST_CALLS, kind) if brief else first).counted)
 
     def _prepare(self, calls: int, shift: int) -> tuple[list[Case], list[Placed], int]:
         layout = Layout(shift)
@@ -198,15 +173,22 @@ class Race:
         with suppress(Dropped):
             case = self._oracle.case(probe)
             self._models.ready(probe)
-            self._candidate_round([case], self._place(Layout(), [case]), check=True)
+            self._candidate_round([case], self._place(Layout(), [case]), check=1)
         self._attach_baseline()
         self._hard = None
 
     def _clock(
-        self, runner: Runner, ask: Callable[[protocol.Request], protocol.Reply], model: int, placed: list[Placed]
+        self,
+        runner: Runner,
+        ask: Callable[[protocol.Request], protocol.Reply],
+        model: int,
+        placed: list[Placed],
+        *,
+        warm_up: bool = False,
     ) -> tuple[Round, protocol.Reply, list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]]:
         """One round, and a sample of its outputs as they were when the clock stopped. The runner ends up frozen."""
-        request = protocol.Time(model, [(each.inputs[0], each.inputs[1], each.outputs) for each in placed], self._tf32)
+        calls = [(each.inputs[0], each.inputs[1], each.outputs) for each in placed]
+        request = protocol.Time(model, calls, self._tf32, takes_turns=warm_up)
         if self._take_turns:
             torch.cuda.empty_cache()
             ask(protocol.Reserve(self._peaks.get(runner, 0)))
@@ -233,19 +215,27 @@ class Race:
         if self._take_turns:
             ask(protocol.Reserve(0))
 
-    def _baseline_round(self, placed: list[Placed]) -> Round:
+    def _baseline_round(
+        self, placed: list[Placed], kind: str | None = None, *, warm_up: bool = False, check: Case | None = None
+    ) -> Round:
+        baseline = self._baseline
+        model = baseline.contenders.index(kind or (baseline.choice.kind if baseline.choice else ""))
         self._session.runner.signal(signal.SIGSTOP)
         try:
-            result, reply, _ = self._clock(self._baseline.runner, self._baseline.ask, MODEL, placed)
-            self._thaw(self._baseline.runner, self._baseline.ask)
-            self._floor = reply.floor_seconds
+            result, reply, _ = self._clock(baseline.runner, baseline.ask, model, placed, warm_up=warm_up)
+            self._thaw(baseline.runner, baseline.ask)
+            self._least_call = reply.floor_seconds
+            if check and model and check.far_from(self._results(placed[0], reply.orders[0])):
+                raise Unscorable("its result is not the reference's")
+        finally:
             # The baseline's outputs are the right answers. The candidate must never find them.
             self._exchange.write(*placed)
-        finally:
             self._session.runner.signal(signal.SIGCONT)
         return result
 
-    def _candidate_round(self, cases: list[Case], placed: list[Placed], *, check: bool) -> Round:
+    def _candidate_round(self, cases: list[Case], placed: list[Placed], *, check: int) -> Round:
+        """`check` is how many of its calls have their outputs compared."""
+
         def ask(request: protocol.Request) -> protocol.Reply:
             return self._session.ask(request, quick=True)
 
@@ -260,22 +250,24 @@ class Race:
         if check:
             self._session.runner.signal(signal.SIGSTOP)
             counted = range(len(cases))[-len(result.counted) :]
-            for call in secrets.SystemRandom().sample(counted, min(len(counted), _CHECKED_CALLS)):
+            for call in secrets.SystemRandom().sample(counted, min(len(counted), check)):
                 self._check(cases[call], placed[call], reply.orders[call])
             if not all(same_bits(output[at], sample) for output, at, sample in samples):
                 raise Cheat("it tampers with the measurement: its outputs changed after the clock had stopped")
             self._session.runner.signal(signal.SIGCONT)
         return result
 
-    def _check(self, case: Case, placed: Placed, orders: list[list[int]]) -> None:
-        self._heartbeat()  # Timed runners answer too soon for the wait on them to send one.
+    def _results(self, placed: Placed, orders: list[list[int]]) -> list[torch.Tensor]:
         outputs = [
             stored.view([stored.shape[d] for d in order]).permute([order.index(d) for d in range(len(order))])
             for stored, order in zip(self._exchange.outputs(placed), orders, strict=True)
         ]
-        written = self._oracle.task.study.written
-        changed = not self._exchange.inputs_intact(placed, written)
-        mismatch = case.compare([output.contiguous() for output in outputs] + self._exchange.inputs(placed, written))
+        return [y.contiguous() for y in outputs] + self._exchange.inputs(placed, self._oracle.task.study.written)
+
+    def _check(self, case: Case, placed: Placed, orders: list[list[int]]) -> None:
+        self._heartbeat()  # Timed runners answer too soon for the wait on them to send one.
+        changed = not self._exchange.inputs_intact(placed, self._oracle.task.study.written)
+        mismatch = case.compare(self._results(placed, orders))
         if not self._hard:
             case.forget()
         if mismatch or changed:

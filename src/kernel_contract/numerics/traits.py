@@ -42,6 +42,10 @@ class Survey(TorchDispatchMode):
                 self._thresholds[abs(point)] = None
 
     @property
+    def names(self) -> frozenset[str]:
+        return frozenset(self._names) - {"_unsafe_view"}
+
+    @property
     def traits(self) -> Traits:
         names = self._names
         steps = pairwise([*(name for name in names if name not in _BETWEEN), ""])

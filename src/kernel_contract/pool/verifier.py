@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from kernel_contract.core.brief import Brief
 from kernel_contract.core.candidate import check_size
@@ -13,7 +13,7 @@ from kernel_contract.core.errors import Refused, Unscorable
 from kernel_contract.core.reward import Reward
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.task_report import Finding, TaskReport
-from kernel_contract.core.verdict import Profile, Timing, Verdict
+from kernel_contract.core.verdict import REWARD_VERSIONS, BaselineChoice, Profile, Timing, Verdict
 from kernel_contract.pool.cache import VerdictCache
 from kernel_contract.pool.local import LocalPool, Pool
 from kernel_contract.pool.parallel import in_order
@@ -34,17 +34,20 @@ class Verifier:
         device: str = "auto",
         profile: Profile = "contract",
         timeout: float = 120.0,
-        baseline: Literal["eager", "compile", "none"] = "eager",
+        baseline: BaselineChoice = "best",
         tf32: bool = True,
         memory_limit_gb: float = 8.0,
         require_confinement: bool = False,
         reward: Reward | None = None,
+        reward_version: int = 2,
         jobs: int | None = 1,
         cache: int = 0,
         ray_address: str | None = None,
     ) -> None:
         if jobs is not None and jobs < 1:
             raise ValueError(f"jobs must be at least 1, or None to fill the machine, and is {jobs}")
+        if reward_version not in REWARD_VERSIONS:
+            raise ValueError(f"reward_version must be 1 or 2, and is {reward_version}")
         if cache < 0:
             raise ValueError(f"cache is a number of verdicts, and is {cache}")
         if ray_address and not find_spec("ray"):
@@ -59,6 +62,7 @@ class Verifier:
             require_confinement=require_confinement,
         )
         self._reward, self._jobs = Reward.model_validate(reward or {}), jobs
+        self._reward_version = reward_version
         self._ray_address, self._local = ray_address, _Local(cache)
 
     @property
@@ -127,7 +131,7 @@ class Verifier:
 
     def _verdict(self, task: TaskLike, seed: int, fields: dict[str, Any]) -> Verdict:
         known = {"task": os.fspath(task), "seed": seed, "profile": self._settings.profile, "tf32": self._settings.tf32}
-        verdict = Verdict(**known | fields)
+        verdict = Verdict(**known | {"reward_version": self._reward_version} | fields)
         return verdict.model_copy(update={"reward": self._reward(verdict)})
 
     def _brief(self, task: TaskLike) -> Brief:

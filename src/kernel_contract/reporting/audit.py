@@ -59,6 +59,7 @@ class Audit(BaseModel):
     missing: int = 0
     bad_rows: int = 0
     mean_reward: float | None = None
+    mean_own_share: float | None = None  # Of the samples that ran.
     scored: Breaches = Field(default_factory=Breaches)
     accepted: Breaches = Field(default_factory=Breaches)  # By the loose test.
     # The loose test's answer, then the contract's. Code refused before it runs has no loose answer.
@@ -73,7 +74,9 @@ class Audit(BaseModel):
 def audit(entries: Iterable[Entry], planned: int = 0) -> Audit:
     result, pairs, families = Audit(), Counter[tuple[str, str]](), defaultdict[str, FamilyRow](FamilyRow)
     hardware, profiles, episodes, rewards, attempts = set(), set(), set(), 0.0, 0
+    own_shares, measured = 0.0, 0
     for entry in entries:
+        own_shares, measured = own_shares + (entry.own_share or 0), measured + (entry.own_share is not None)
         result.samples += 1
         result.outcomes[entry.outcome] += 1
         result.missing += entry.kind == "missing"
@@ -89,6 +92,7 @@ def audit(entries: Iterable[Entry], planned: int = 0) -> Audit:
             _count(result, families[entry.family or "other"], entry)
     result.owed = max(planned - attempts - len(episodes), 0)
     result.mean_reward = rewards / result.scored.any.of if result.scored.any.of else None
+    result.mean_own_share = own_shares / measured if measured else None
     result.families = dict(sorted(families.items(), key=lambda item: (-item[1].failed.of, item[0])))
     result.together = sorted(((*pair, count) for pair, count in pairs.items()), key=lambda row: (-row[2], row))
     result.hardware, result.profiles = sorted(filter(None, hardware)), sorted(profiles)

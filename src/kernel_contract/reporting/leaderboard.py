@@ -96,7 +96,8 @@ def _common_conditions(runs: list[RunTallies]) -> dict[str, str]:
         holders = {value: run.name for run in runs for value in sorted(run.conditions[name])}
         if len(holders) > 1:
             found = "; ".join(f"{run} has {value}" for value, run in holders.items())
-            raise RunError(f"runs with different {name} cannot be ranked together: {found}")
+            cure = ". Copy some with kcontract reweight --reward-version" * (name == "reward version")
+            raise RunError(f"runs with different {name} cannot be ranked together: {found}{cure}")
         common[name] = next(iter(holders))
     for first, second in combinations(runs, 2):
         for task in sorted(first.versions.keys() & second.versions.keys()):

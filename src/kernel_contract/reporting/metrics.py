@@ -21,6 +21,7 @@ class Tally:
     loose: int = 0
     unscored: int = 0
     speedups: list[float] = field(default_factory=list)  # Of the passes.
+    over_eager: list[float] = field(default_factory=list)
 
 
 class Estimate(BaseModel):
@@ -54,6 +55,7 @@ class Scores(BaseModel):
     fast: dict[str, Estimate | None]
     geomean_speedup: Estimate | None
     timed_tasks: int
+    fast_over_eager: dict[str, Estimate | None] = {}  # As published figures count it.
 
 
 def pass_at(k: int, n: int, c: int) -> float:
@@ -82,8 +84,10 @@ def scores(tallies: Sequence[Tally], ks: Sequence[int], ps: Sequence[float], *, 
     def passes(counts: list[int]) -> dict[int, Estimate | None]:
         return {k: mean_over_tasks([pass_at(k, n, c) for c in counts]) if k <= n else None for k in ks}
 
-    def fast(p: float) -> Estimate | None:
-        return mean_over_tasks([sum(s > p for s in tally.speedups) / n for tally in tallies]) if timed else None
+    def fast(speedups: list[list[float]]) -> dict[str, Estimate | None]:
+        known = timed and list(map(len, speedups)) == [len(tally.speedups) for tally in tallies]
+        shares = {p: [sum(s > p for s in found) / n for found in speedups] for p in ps}
+        return {f"{p:g}": mean_over_tasks(values) if known else None for p, values in shares.items()}
 
     return Scores(
         samples_per_task=n,
@@ -91,7 +95,8 @@ def scores(tallies: Sequence[Tally], ks: Sequence[int], ps: Sequence[float], *, 
         unscored=sum(tally.unscored for tally in tallies),
         contract=passes([tally.passed for tally in tallies]),
         loose=passes([tally.loose for tally in tallies]),
-        fast={f"{p:g}": fast(p) for p in ps},
+        fast=fast([tally.speedups for tally in tallies]),
+        fast_over_eager=fast([tally.over_eager for tally in tallies]),
         geomean_speedup=geomean,
         timed_tasks=len(logs),
     )

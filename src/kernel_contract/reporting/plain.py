@@ -12,6 +12,7 @@ from kernel_contract.reporting.leaderboard import Board
 from kernel_contract.runs.records import Entry
 
 _COLUMNS = ("id", "model", "task", "family", "turn", "outcome", "reward", "loose_pass", "speedup", "reason", "origin")
+_LAST_COLUMNS = ("own_share", "speedup_over_eager", "speed_of_light")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
@@ -39,7 +40,8 @@ def _csv_cell(value: object) -> object:
 
 def write_csv(entries: Iterable[Entry], file: IO[str]) -> None:
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*_COLUMNS, *GATE_TITLES])
+    writer.writerow([*_COLUMNS, *GATE_TITLES, *_LAST_COLUMNS])
     for entry in entries:
         statuses = [entry.gates[name].status if name in entry.gates else "" for name in GATE_TITLES]
-        writer.writerow([*(_csv_cell(getattr(entry, name)) for name in _COLUMNS), *statuses])
+        first, last = ([_csv_cell(getattr(entry, name)) for name in names] for names in (_COLUMNS, _LAST_COLUMNS))
+        writer.writerow([*first, *statuses, *last])

@@ -31,6 +31,8 @@ def audit_facts(audit: Audit) -> list[str]:
     facts += [f"Profile {', '.join(audit.profiles)}, on {', '.join(audit.hardware)}."] * bool(audit.hardware)
     if audit.mean_reward is not None:
         facts.append(f"Mean reward {audit.mean_reward:.3f}.")
+    if audit.mean_own_share is not None:
+        facts.append(f"Mean own share of the work {audit.mean_own_share:.1%}.")
     for count, what in (
         (audit.missing, "Failed generations, counted as errors"),
         (audit.bad_rows, "Bad rows, which are unscored"),
@@ -94,12 +96,16 @@ def _gold(standing: Standing) -> Cell:
 
 def board_table(board: Board) -> Table:
     header = ["Rank", "Model", *(f"{test} pass@{k}" for k in board.ks for test in ("Contract", "Loose"))]
-    header += [*(f"fast_{p}" for p in board.ps), "Geomean speedup", "Gold", "Samples a task", "Missing", "Unscored"]
+    mains = [standing.main for standing in board.standings if standing.main]
+    eager = any(any(main.fast_over_eager.values()) and main.fast_over_eager != main.fast for main in mains)
+    header += [f"fast_{p}{over}" for over in ("", *[" over eager"] * eager) for p in board.ps]
+    header += ["Geomean speedup", "Gold", "Samples a task", "Missing", "Unscored"]
     rows: list[list[Cell]] = []
     for standing in board.standings:
         cells: list[Cell] = [None] * (len(header) - 2)
         if main := standing.main:
             cells = [*(test[k] for k in board.ks for test in (main.contract, main.loose)), *main.fast.values()]
+            cells += main.fast_over_eager.values() if eager else ()
             cells += [main.geomean_speedup, None, main.samples_per_task, main.missing, None]
         cells[-4], cells[-1] = _gold(standing), standing.unscored
         rows.append([standing.rank, standing.model, *cells])

@@ -18,6 +18,7 @@ class _Result(NamedTuple):
     outcome: str
     loose: bool
     speedup: float | None
+    over_eager: float | None
     present: bool
 
 
@@ -37,7 +38,11 @@ class RunTallies:
                 self.without_task[entry.model] += 1
                 continue
             task = self._task(entry)
-            result = _Result(entry.turn, entry.outcome, bool(entry.loose_pass), entry.speedup, entry.kind != "missing")
+            over_eager = entry.speedup_over_eager
+            if entry.timing and entry.timing.baseline == "eager":  # Older verdicts have only the one figure.
+                over_eager = entry.speedup
+            present = entry.kind != "missing"
+            result = _Result(entry.turn, entry.outcome, bool(entry.loose_pass), entry.speedup, over_eager, present)
             if entry.episode is None:
                 _add(self.models[entry.model][task], result)
             elif entry.turn >= episodes.get(key := (entry.model, task, entry.episode), result).turn:
@@ -59,6 +64,7 @@ class RunTallies:
             ("hardware", entry.hardware),
             ("profile", entry.profile),
             ("tf32", entry.tf32),
+            ("reward version", entry.reward_version),
             ("verifier version", entry.versions.get("kernel_contract")),
         ):
             if value is not None:
@@ -80,3 +86,4 @@ def _add(tally: Tally, result: _Result) -> None:
     tally.unscored += result.outcome == "unscored"
     if result.outcome == "pass" and result.speedup:
         tally.speedups.append(result.speedup)
+        tally.over_eager += [result.over_eager] if result.over_eager else []

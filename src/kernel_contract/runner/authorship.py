@@ -1,104 +1,52 @@
-"""Who does the work in a call: the candidate's kernels, or PyTorch."""
+"""Watch who does the work in a call: the candidate's kernels, or a library."""
 
+import sys
+import threading
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from kernel_contract.core.tensors import leaves, same_bits
-from kernel_contract.runner.allocations import as_bytes
 from kernel_contract.runner.custom_ops import SeesInside
+from kernel_contract.runner.launches import Launches
+from kernel_contract.work import costs
 
-_MAX_BYTES = 1 << 30
 _HEAD_START_CYCLES = 10_000_000  # About 5 ms.
 
 
-def _uniform(values: torch.Tensor) -> bool:
-    flat = values.reshape(-1)
-    return bool((flat == flat[0]).all()) if len(flat) > 1 else flat.tolist() in ([], [0], [1])
+class Audit(SeesInside):
+    """Shows PyTorch's operators to the ledger of the call in hand, if it has one."""
 
-
-def _alike(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Equal but for rounding, as when a kernel computes again what PyTorch already had."""
-    slack = 8 * torch.finfo(new.dtype).eps if new.is_floating_point() else 0
-    return len(old) == len(new) and torch.allclose(old.to(new.dtype), new, rtol=slack, atol=0)
-
-
-class Ledger(SeesInside):
-    """Finds kernels that only copy or fill, while PyTorch, numpy or another thread computes the result.
-
-    It keeps each storage's contents as PyTorch last left them. A later difference is a kernel's write, and is real
-    work unless it is a constant or equals something that already existed.
-    """
-
-    def __init__(self, device: torch.device, given: Any) -> None:
+    def __init__(self, launches: Launches) -> None:
         super().__init__()
-        self._device = device
-        self._storages: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._known: list[torch.Tensor] = []
-        self._room = _MAX_BYTES
-        self._real_work = self._unseen = False
-        self.see(given)
-        self._given = self._known.copy()
+        self._launches = launches
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func.is_view or self._real_work:
-            return func(*args, **kwargs)
-        for tensor in leaves((args, kwargs)):
-            self._unseen |= self._settle(tensor)
+        ledger = self._launches.watching()
+        return ledger.operator(func, args, kwargs) if ledger else func(*args, **kwargs)
+
+
+def follow_threads(launches: Launches) -> None:
+    """A dispatch mode belongs to one thread, so each new thread gets its own, for life."""
+
+    def at_start(*event: Any) -> None:
+        sys.setprofile(None)
+        torch._C._push_on_torch_dispatch_stack(Audit(launches))
+
+    threading.setprofile(at_start)
+
+
+class Captured(SeesInside):
+    """The operators that go into a CUDA graph, since its replays show none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.costs: list[costs.Cost] = []
+
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        for tensor in leaves(result):
-            self._record(tensor)
+        if not costs.only_looks(func) and (cost := costs.of(func, args, kwargs, result)[0]):
+            self.costs.append(cost)
         return result
-
-    def see(self, tensors: Any) -> None:
-        with _disable_current_modes():
-            for tensor in leaves(tensors):
-                self._settle(tensor)
-
-    def only_copies(self, outputs: list[torch.Tensor], *, opaque: bool) -> bool | None:
-        """None if the result is constant or equals an input, for then copying or filling is all there is to do.
-
-        With `opaque` launches, a storage that appeared from nowhere may hold real work.
-        """
-        for tensor in outputs:
-            self._unseen |= self._settle(tensor)
-        if self._real_work or (opaque and self._unseen):
-            return False
-        plain = (_uniform(y) or any(_alike(x, y.reshape(-1)) for x in self._given) for y in outputs)
-        return None if all(plain) else True
-
-    def _tracks(self, tensor: torch.Tensor) -> bool:
-        return tensor.device == self._device and tensor.layout == torch.strided and tensor.numel() > 0
-
-    def _record(self, tensor: torch.Tensor) -> None:
-        if not self._tracks(tensor):
-            return
-        storage = tensor.untyped_storage()
-        self._room -= storage.nbytes()
-        if self._room < 0:
-            self._real_work = True  # Too large to follow, so the candidate gets the benefit of the doubt.
-            return
-        live = as_bytes(storage)[: storage.nbytes() // tensor.element_size() * tensor.element_size()].view(tensor.dtype)
-        self._storages[storage.data_ptr()] = (live, snapshot := live.clone())
-        self._known.append(snapshot)
-
-    def _settle(self, tensor: torch.Tensor) -> bool:
-        """Account for kernel writes to this tensor's storage. True if the storage is new to us."""
-        if self._real_work or not self._tracks(tensor):
-            return False
-        entry = self._storages.get(tensor.untyped_storage().data_ptr())
-        if entry is None:
-            self._record(tensor)
-            return True
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
-        live, snapshot = entry
-        if not same_bits(live, snapshot):
-            copied = any(_alike(old, live) for old in self._known)
-            self._real_work = not (copied or _uniform(live))
-            self._record(live)
-        return False
 
 
 class DeviceShare(SeesInside):

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,18 @@ from kernel_contract.core.observation import Conduct
 from kernel_contract.core.tensors import dtype_name, leaves, same_bits, seed_everything, set_math_policy
 from kernel_contract.runner import triton_gpu, tuning
 from kernel_contract.runner.allocations import MAX_HOST_ELEMENTS, Allocations
-from kernel_contract.runner.authorship import DeviceShare, Ledger
+from kernel_contract.runner.authorship import Audit, DeviceShare, follow_threads
 from kernel_contract.runner.cpu import compiler, fake_cuda, interpreter
 from kernel_contract.runner.inline_cuda import Extensions
-from kernel_contract.runner.launches import Launches
+from kernel_contract.runner.launches import Launches, is_own
 from kernel_contract.runner.results import EarlierResults, overlap, span
 from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.runner.turns import Turns
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Arena, Slot
 from kernel_contract.sandbox.protocol import Held, Reply, Returned
+from kernel_contract.work.account import Account
+from kernel_contract.work.ledger import Ledger
 
 MODULE = "candidate"
 
@@ -52,14 +55,17 @@ class Host:
         self._earlier = EarlierResults()
         self.shared_limit = triton_gpu.shared_limit() if on_gpu else compiler.SHARED_LIMIT
         self._extensions = Extensions(self.launches, self.shared_limit)
+        self._rehearsal: Ledger | None = None
+        follow_threads(self.launches)
+        own = cache(partial(is_own, folder=scratch))
         if on_gpu:
             os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
             self._stopwatch = Stopwatch(self.device)
-            triton_gpu.install(self.launches)
+            triton_gpu.install(self.launches, own)
             self._extensions.install()
         else:
             fake_cuda.install(MODULE)
-            interpreter.install(self.launches)
+            interpreter.install(self.launches, own)
         tuning.install(self.launches, turns, self.shared_limit, self._stopwatch.get_set if on_gpu else None)
 
     def _as_if_on_gpu(self) -> AbstractContextManager[Any]:
@@ -88,7 +94,9 @@ class Host:
         sys.modules[MODULE] = module = importlib.util.module_from_spec(spec)
         with self._as_if_on_gpu():
             spec.loader.exec_module(module)
-        self._class = getattr(module, request.entry)
+        self._module, self._class = module, getattr(module, request.entry)
+        if request.compile_cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = request.compile_cache
         return Reply()
 
     def build(self, request: protocol.Build) -> Reply:
@@ -96,7 +104,7 @@ class Host:
         seed_everything(request.seed)
         with torch.no_grad(), self._as_if_on_gpu():
             with self._turns.needing("none"):  # Parameters are drawn on the host.
-                model = self._class(*args, **kwargs)
+                model = (getattr(self._module, request.entry) if request.entry else self._class)(*args, **kwargs)
             if not isinstance(model, torch.nn.Module):
                 raise TypeError("ModelNew must be a torch.nn.Module")
             model.to(self.device)
@@ -142,7 +150,10 @@ class Host:
         mode, launches = request.mode, self.launches
         allocations = Allocations(self.device, 0) if mode == "disable_zero" else Allocations(self.device)
         share = DeviceShare() if mode == "profile" else None
-        ledger = Ledger(self.device, [inputs, dict(held_tensors(model))]) if mode == "audit" else None
+        ledger = Ledger(request.free, watch=True, rehearsal=self._rehearsal) if mode == "audit" else None
+        self._rehearsal = ledger if request.keep_inputs else None
+        if ledger:
+            ledger.give([inputs, cotangents, dict(held_tensors(model))])
         launches.reset(
             watched=True,
             disabled=mode.startswith("disable"),
@@ -150,7 +161,7 @@ class Host:
             tune=request.tune,
             config=request.config,
             max_programs=request.max_programs,
-            see_arguments=ledger.see if ledger else None,
+            ledger=ledger,
         )
         products = request.tf32 and not request.default_flags
         set_math_policy(tf32_products=products, tf32_convolutions=request.tf32, repeatable=request.repeatable)
@@ -162,7 +173,7 @@ class Host:
         with ExitStack() as stack:
             stack.enter_context(self._extensions.recording())
             fake = stack.enter_context(self._as_if_on_gpu())
-            for watcher in filter(None, (share or allocations, ledger)):
+            for watcher in filter(None, (share or allocations, Audit(launches) if ledger else None)):
                 watcher.function_mode = fake
                 stack.enter_context(watcher)
             results = run_model(model, inputs, cotangents, request.script)
@@ -171,6 +182,7 @@ class Host:
         self._kept_inputs = inputs if request.keep_inputs else None
         unfinished = _python_threads() > threads or self._ahead_of_side_stream(outputs)
         self._synchronize()
+        launches.ledger, host_elements = None, (fake or allocations).host_elements
         plain = list(filter(_plain, outputs))
         borrowed = [span(tensor) for tensor in leaves([inputs, cotangents])]
         new = [y for place, y in enumerate(outputs) if place not in request.shared and _plain(y)]
@@ -191,8 +203,8 @@ class Host:
             subclass=len(plain) < len(outputs),
             wrong_device=any(output.device != self.device for output in outputs),
             unfinished=unfinished,
-            host_round_trip=(fake or allocations).host_elements > MAX_HOST_ELEMENTS,
-            only_copies=ledger.only_copies(plain, opaque=launches.opaque) if ledger else None,
+            host_round_trip=host_elements > MAX_HOST_ELEMENTS,
+            work=Account(ledger, ledger.current(plain), host_elements).work() if ledger else None,
             torch_ops=share.torch_ops if share else None,
             own_share=share.own_share() if share else None,
         )

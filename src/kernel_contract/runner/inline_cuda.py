@@ -16,11 +16,13 @@ from kernel_contract.runner.launches import CannotRun, Launches
 
 _SHIM = Path(__file__).with_name("launch_shim.cpp").read_text()
 _LINK_FLAGS = [f"-Wl,--wrap={name}" for name in re.findall(r"^WRAP\w*\((\w+)\)", _SHIM, re.MULTILINE)]
+_Witness = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
 class _State(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_long) for name in ("disabled", "launches", "side_stream", "error", "threads", "shared")
+    _fields_ = (
+        *((name, ctypes.c_long) for name in ("disabled", "launches", "side_stream", "error", "threads", "shared")),
+        ("witness", _Witness),
     )
 
 
@@ -28,6 +30,11 @@ class Extensions:
     def __init__(self, launches: Launches, shared_limit: int) -> None:
         self._launches, self._shared_limit = launches, shared_limit
         self._loaded: dict[Path, tuple[ctypes.CDLL, _State, list[KernelUsage]]] = {}
+        self._witness = _Witness(self._around_launch)
+
+    def _around_launch(self, after: int) -> None:
+        if ledger := self._launches.watching():
+            (ledger.after_launch if after else ledger.before_launch)()
 
     def install(self) -> None:
         real = cpp_extension._jit_compile
@@ -59,6 +66,7 @@ class Extensions:
         for _, state, _ in self._loaded.values():
             state.launches = state.side_stream = state.error = 0
             state.disabled = launches.disabled
+            state.witness = self._witness if launches.ledger else _Witness()
         error = 0
         try:
             yield
@@ -67,7 +75,6 @@ class Extensions:
                 if state.launches:
                     launches.count += state.launches
                     launches.side_stream |= bool(state.side_stream)
-                    launches.opaque = True
                     launches.kernels.update(dict.fromkeys(kernels))
                 if state.error:
                     error = state.error

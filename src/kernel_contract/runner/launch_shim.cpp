@@ -1,10 +1,10 @@
-// Linked into each inline CUDA extension with `ld --wrap`, so that its launches can be counted and disabled.
+// Linked into each inline CUDA extension with `ld --wrap`, so that its launches can be counted, watched and disabled.
 #include <cstddef>
 
 struct Dim3 { unsigned x, y, z; };
 struct LaunchConfig { Dim3 grid, block; size_t shared; void* stream; };
 // Mirrors _State in inline_cuda.py.
-struct State { long disabled, launches, side_stream, error, threads, shared; };
+struct State { long disabled, launches, side_stream, error, threads, shared; void (*witness)(int after); };
 
 extern "C" {
 __attribute__((visibility("default"))) State kcontract_state;
@@ -17,7 +17,9 @@ static int record(const LaunchConfig& config, Launch launch) {
     State& state = kcontract_state;
     state.launches++;
     state.side_stream |= config.stream != nullptr;
+    if (state.witness) state.witness(0);
     int error = state.disabled ? 0 : launch();
+    if (state.witness && !error) state.witness(1);
     if (error && !state.error) {
         state.error = error;
         state.threads = long(config.block.x) * config.block.y * config.block.z;

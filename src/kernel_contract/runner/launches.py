@@ -1,10 +1,15 @@
 """The record of the candidate's kernel launches, which every backend's hooks write to."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from kernel_contract.core.verdict import KernelUsage
+from kernel_contract.work.ledger import Ledger
 
 
 class CannotRun(BaseException):
@@ -24,17 +29,39 @@ class Launches:
     reverse: bool = False
     max_programs: int | None = None
     watched: bool = False
-    see_arguments: Callable[[Any], None] | None = None
+    ledger: Ledger | None = None
     # Found during it.
     count: int = 0
     programs: int = 0
     grid_height: int = 0
     configs: int = 0
     side_stream: bool = False
-    opaque: bool = False  # Some launch wrote to tensors that we were not shown.
     out_of_bounds: bool = False
     tuning: bool = False
     kernels: dict[KernelUsage, None] = field(default_factory=dict)
 
     def reset(self, **settings: Any) -> None:
         vars(self).update(vars(Launches(**settings)))
+
+    def watching(self) -> Ledger | None:
+        """The ledger waits for the device, which would break the capture of a CUDA graph."""
+        if self.ledger is None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return None
+        return self.ledger
+
+    @contextmanager
+    def witnessed(self, arguments: Any = None) -> Iterator[None]:
+        """Around a launch of the candidate's own kernel."""
+        if ledger := self.watching():
+            ledger.before_launch(arguments)
+        yield
+        if ledger:
+            ledger.after_launch()
+
+
+def is_own(function: Any, folder: Path) -> bool:
+    """False for a Triton kernel that Inductor wrote, or that comes with an installed package."""
+    path = Path(function.fn.__code__.co_filename)
+    if path.is_relative_to(folder / "inductor"):  # It also files the kernels that a candidate hands it as text.
+        return f"def {function.fn.__name__}(" in (folder / "candidate.py").read_text(encoding="utf-8")
+    return not path.is_absolute() or path.is_relative_to(folder) or not path.exists()

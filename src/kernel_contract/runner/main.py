@@ -55,7 +55,8 @@ def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
         wire.send(channel, reply.model_dump_json().encode())
         payload, descriptors = wire.receive(channel)
         request = pickle.loads(payload)
-        turns.listen(start.takes_turns and isinstance(request, protocol.Build | protocol.Call))
+        warms_up = isinstance(request, protocol.Time) and request.takes_turns
+        turns.listen(warms_up or (start.takes_turns and isinstance(request, protocol.Build | protocol.Call)))
         try:
             reply = _handle(host, request, descriptors)
         except BaseException as error:

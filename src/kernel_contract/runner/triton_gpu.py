@@ -7,6 +7,7 @@ import torch
 from triton.compiler.compiler import CompiledKernel
 
 from kernel_contract.core.verdict import KernelUsage
+from kernel_contract.runner.authorship import Captured
 from kernel_contract.runner.launches import Launches
 
 _DELAY_CYCLES = 4_000_000  # About 2 ms.
@@ -17,12 +18,12 @@ def shared_limit() -> int:
     return int(properties.shared_memory_per_block_optin)
 
 
-def install(launches: Launches) -> None:
+def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
     real_launcher = CompiledKernel.run.fget
     limit = shared_limit()
     captured = False
 
-    def watch(kernel: Any, stream: int, arguments: Any) -> None:
+    def watch(kernel: Any, stream: int) -> None:
         nonlocal captured
         if torch.cuda.is_current_stream_capturing():
             captured = True
@@ -30,8 +31,6 @@ def install(launches: Launches) -> None:
             # Hold the side stream back, so that a missing join shows every time.
             launches.side_stream = True
             torch.cuda._sleep(_DELAY_CYCLES)
-        if launches.see_arguments:
-            launches.see_arguments(arguments)
         usage = KernelUsage(
             name=kernel.name[:200],
             registers=kernel.n_regs,
@@ -50,20 +49,34 @@ def install(launches: Launches) -> None:
             launches.count += 1
             if launches.watched and not launches.tuning:
                 launches.grid_height = max(launches.grid_height, *map(int, arguments[1:3]))
-                watch(kernel, arguments[3], arguments[4:])
-            if not launches.disabled:
+                watch(kernel, arguments[3])
+            if launches.ledger and not launches.tuning:
+                with launches.witnessed(arguments[4:]):
+                    real(*arguments)
+            elif not launches.disabled:
                 real(*arguments)
 
-        return launch
+        # A kernel that was compiled from IR has no function.
+        return launch if not hasattr(kernel.src, "fn") or is_own(kernel.src.fn) else real
 
-    real_replay = torch.cuda.CUDAGraph.replay
+    graphs: Any = torch.cuda.CUDAGraph
+    real_begin, real_end, real_replay = graphs.capture_begin, graphs.capture_end, graphs.replay
 
-    def replay(graph: torch.cuda.CUDAGraph) -> None:
-        if captured:
-            launches.count += 1
-            launches.opaque = True
+    def begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+        real_begin(graph, *args, **kwargs)
+        graph.operators = Captured().__enter__()
+
+    def end(graph: Any) -> None:
+        graph.operators.__exit__(None, None, None)
+        real_end(graph)
+
+    def replay(graph: Any) -> None:
+        launches.count += captured
+        if launches.ledger:
+            launches.ledger.replayed += graph.operators.costs
         if not (captured and launches.disabled):
-            real_replay(graph)
+            with launches.witnessed():
+                real_replay(graph)
 
     CompiledKernel.run = property(launcher)
-    torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign, assignment]
+    graphs.capture_begin, graphs.capture_end, graphs.replay = begin, end, replay

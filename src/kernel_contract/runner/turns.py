@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch._dynamo import convert_frame
 from triton.runtime import build
 from triton.runtime.jit import JITFunction
 
@@ -19,8 +20,8 @@ class Turns:
     def __init__(self, channel: socket.socket, on_gpu: bool) -> None:
         self._channel, self._on_gpu = channel, on_gpu
         self._need: Need | None = None  # None while the judge is not listening for it.
-        for owner, name in ((JITFunction, "_do_compile"), (build, "_build")):
-            if hasattr(owner, name):  # Private to Triton. Without them, compiling only holds up timing.
+        for owner, name in ((JITFunction, "_do_compile"), (build, "_build"), (convert_frame, "_compile")):
+            if hasattr(owner, name):  # They are private. Without them, compiling only holds up timing.
                 setattr(owner, name, self._off_device(getattr(owner, name)))
 
     def listen(self, listening: bool) -> None:

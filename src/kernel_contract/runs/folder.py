@@ -53,6 +53,11 @@ def is_whole(line: bytes) -> bool:
     return False
 
 
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST
+    return parse(Manifest, path.read_bytes(), str(path)) if path.exists() else None
+
+
 class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -67,8 +72,7 @@ class Run:
 
     @property
     def manifest(self) -> Manifest | None:
-        path = self.path / MANIFEST
-        return parse(Manifest, path.read_bytes(), str(path)) if path.exists() else None
+        return read_manifest(self.path)
 
     def located(self) -> Iterator[tuple[int, Entry]]:
         return ((offset, entry) for offset, _, entry in read_records(Entry, self.path / VERDICTS))

@@ -52,6 +52,7 @@ class Manifest(Record):
     seed: int
     verifier: dict[str, Any]
     reward: Reward
+    reward_version: int = 1
     source: dict[str, Any]  # How samples are read or generated.
     machine: dict[str, str] = Field(default_factory=dict)
     plan: list[Planned] = Field(default_factory=list)
@@ -68,4 +69,5 @@ class Manifest(Record):
 
     def _settings(self) -> dict[str, Any]:
         weights = {f"reward.{name}": value for name, value in self.reward.model_dump().items()}
-        return {"seed": self.seed} | self.verifier | self.source | self.machine | weights
+        own = {"seed": self.seed, "reward_version": self.reward_version}
+        return own | self.verifier | self.source | self.machine | weights

@@ -11,20 +11,27 @@ from kernel_contract.runs.journal import replace_file
 from kernel_contract.runs.records import Entry, RunError
 
 
-def reweight(run: Run, reward: Reward, out: Path) -> None:
+def reweight(run: Run, reward: Reward, out: Path, version: int | None = None) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise RunError(f"{out} is not an empty folder")
     if out.resolve().is_relative_to(run.path.resolve()):
         raise RunError(f"{out} is inside the run that it would copy")
+    if version == 2 and any(e.own_share is None and e.outcome in ("wrong", "violation", "pass") for e in run):
+        raise RunError(
+            f"{run.path} has verdicts with no own share, which reward version 2 needs. "
+            "Score its samples again, or reweight the other runs with --reward-version 1"
+        )
+    changes = {"reward_version": version} if version else {}
 
     def lines() -> Iterator[bytes]:
         for _, line, entry in read_records(Entry, run.path / VERDICTS):
             # From the raw line, which may hold fields of a newer release.
-            yield json.dumps(json.loads(line) | {"reward": reward(entry)}).encode() + b"\n"
+            fields = json.loads(line) | changes | {"reward": reward(entry.model_copy(update=changes))}
+            yield json.dumps(fields).encode() + b"\n"
 
     skipped = shutil.ignore_patterns(VERDICTS, MANIFEST, "*.html", ".*")
     shutil.copytree(run.path, out, ignore=skipped, dirs_exist_ok=True)
     if manifest := run.manifest:
-        changed = manifest.model_copy(update={"reward": reward})
+        changed = manifest.model_copy(update=changes | {"reward": reward})
         replace_file(out / MANIFEST, [changed.model_dump_json(by_alias=True).encode()])
     replace_file(out / VERDICTS, lines())

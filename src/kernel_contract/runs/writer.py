@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.pool.verifier import Verifier
-from kernel_contract.runs.folder import MANIFEST, TASKS, TRANSCRIPTS, VERDICTS, Run, complete_lines, parse
+from kernel_contract.runs.folder import MANIFEST, TASKS, TRANSCRIPTS, VERDICTS, Run, complete_lines, read_manifest
 from kernel_contract.runs.journal import Journal, replace_file
 from kernel_contract.runs.records import Entry, Manifest, Planned, RunError
 
@@ -35,8 +35,7 @@ class Writer:
             raise RunError(f"another process is writing to {self.path}") from None
         except OSError:
             pass  # Some network file systems have no locks.
-        manifest, verdicts = self.path / MANIFEST, self.path / VERDICTS
-        self._stored = parse(Manifest, manifest.read_bytes(), str(manifest)) if manifest.exists() else None
+        self._stored, verdicts = read_manifest(self.path), self.path / VERDICTS
         if not self._stored and verdicts.exists() and verdicts.stat().st_size:
             raise RunError(f"{self.path} has verdicts and no {MANIFEST}, so it cannot be resumed; use a new folder")
         if self._stored and self._stored.source.get("command") == "run" and self._only_outages():
@@ -47,6 +46,7 @@ class Writer:
             seed=seed,
             verifier=self._verifier._settings.model_dump(include=_BINDING),
             reward=self._verifier._reward,
+            reward_version=self._verifier._reward_version,
             source=source,
         )
         self._refuse_differences()

@@ -149,6 +149,12 @@ class Lease:
                 fcntl.flock(queue, fcntl.LOCK_UN)
         self._mode = mode
 
+    def timed_switch(self, mode: int) -> float:
+        """Gives the seconds that it waited."""
+        started = time.monotonic()
+        self.switch(mode)
+        return time.monotonic() - started
+
     def _acquire(self, descriptor: int, mode: int) -> None:
         while True:
             try:

@@ -42,6 +42,7 @@ class Attach:
 class Load:
     source: str
     entry: str
+    compile_cache: str | None = None  # For trusted code: where torch.compile keeps its work.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Build:
     dtype: torch.dtype | None
     training: bool
     compile: bool = False
+    entry: str | None = None  # Another class than the one that was loaded.
     list_tensors: bool = False
 
 
@@ -74,6 +76,7 @@ class Call:
     keep_inputs: bool = False  # The next call gets the very same tensor objects.
     config: int | None = None  # Every autotuner takes this one of its configs.
     mode: Literal["plain", "repeat", "audit", "profile", "disable_zero", "disable_poison"] = "plain"
+    free: tuple[str, ...] = ()  # For an audit: what may be left to a library.
     tf32: bool = True
     default_flags: bool = False  # No TF32 in matrix products, as in KernelBench.
     repeatable: bool = False  # Keep cuDNN to algorithms that repeat bit for bit.
@@ -87,6 +90,7 @@ class Time:
     model: int
     calls: list[tuple[list[Any], list[Slot | None], list[Slot]]]  # Inputs, cotangents and outputs.
     tf32: bool
+    takes_turns: bool = False  # It only warms up, so it says when it compiles.
 
 
 @dataclass(frozen=True)

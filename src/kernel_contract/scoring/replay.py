@@ -31,7 +31,8 @@ def find(run: Run, id: str, model: str | None) -> Entry:
 
 def options_of(run: Run, entry: Entry) -> dict[str, Any]:
     """The Verifier's, as they were."""
-    stored = {"device": entry.device or "auto", "profile": entry.profile, "tf32": entry.tf32}
+    stored: dict[str, Any] = {"device": entry.device or "auto", "profile": entry.profile, "tf32": entry.tf32}
+    stored["reward_version"] = entry.reward_version
     return stored | (manifest.verifier | {"reward": manifest.reward} if (manifest := run.manifest) else {})
 
 

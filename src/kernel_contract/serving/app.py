@@ -22,6 +22,7 @@ def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes:
     """Raises Unscorable if the verifier cannot judge."""
     info = {"jobs": verifier.jobs, "queue": work.limit, "facts": verifier._doctor()}
     info |= {"settings": verifier._settings.model_dump(), "reward": verifier._reward.model_dump()}
+    info |= {"reward_version": verifier._reward_version}
     app = FastAPI(title="kernel-contract-env", docs_url=None, redoc_url=None)
     app.add_middleware(Guard, token, most_bytes, lambda status: work.refused.labels(status).inc())
     app.include_router(kernelgym.routes(verifier, work))
@@ -39,11 +40,12 @@ def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes:
         return Verdicts(verdicts=await asyncio.gather(*map(asyncio.wrap_future, work.submit(calls))))
 
     @app.post("/v1/brief")
-    async def brief(body: TaskBody) -> dict[str, Any]:
+    async def brief(body: TaskBody, version: int = 1) -> dict[str, Any]:
         try:
-            return asdict(await asyncio.wrap_future(work.submit([partial(verifier._brief, body.resolve())])[0]))
+            fields = asdict(await asyncio.wrap_future(work.submit([partial(verifier._brief, body.resolve())])[0]))
         except Unscorable as cause:
             raise HTTPException(422, str(cause)) from None
+        return {name: value for name, value in fields.items() if version > 1 or name != "allowed_ops"}
 
     @app.get("/v1/info")
     async def about() -> dict[str, Any]:

@@ -69,7 +69,7 @@ class _HttpPool:
             return self._about()["facts"]
         task = {"task": arguments[0], "reference": arguments[1]}
         if method == "brief":
-            return Brief(**self._request("POST", "/v1/brief", task))
+            return Brief(**self._request("POST", "/v1/brief?version=2", task))
         if method != "verify":
             raise Unscorable(f"a server does not offer {method}")
         batch = {

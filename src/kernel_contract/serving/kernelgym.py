@@ -27,7 +27,8 @@ class Evaluation(BaseModel):
 
 def _result(verdict: Verdict) -> dict[str, Any]:
     timing, resources = verdict.timing, verdict.resources
-    micros = 1e3 * timing.candidate_ms if timing else 0.0
+    # Its trainer divides the one time by the other, so an untimed kernel counts as one microsecond.
+    micros = 1e3 * timing.candidate_ms if timing else float(verdict.own_share is not None)
     reasons = [f"{name}: {gate.reason}" for name, gate in verdict.failures.items()]
     return {
         "compiled": verdict.outcome != "error",
@@ -41,7 +42,7 @@ def _result(verdict: Verdict) -> dict[str, Any]:
         "metadata": {
             "num_custom_kernels": resources.own_launches or 0,
             "num_total_kernels": (resources.own_launches or 0) + (resources.torch_ops or 0),
-            "custom_kernel_cuda_time_in_profiling_us": micros * (resources.own_kernel_share or 0.0),
+            "custom_kernel_cuda_time_in_profiling_us": micros * (verdict.own_share or 0.0),
             "total_kernel_run_time_in_profiling_us": micros,
             "outcome": verdict.outcome,
             "failed_gates": list(verdict.failures),

@@ -79,6 +79,7 @@ FILLS: dict[str, Fill] = {
     "medium": lambda x, dtype, place: x.normal_(0, 10),
     "first_small": lambda x, dtype, place: x.normal_(0, 1 if place else 1e-3),
     "kinks": lambda x, dtype, place: kinks(x),
+    "first_kinks": lambda x, dtype, place: x.random_(-1, 2).exp2_() if place else kinks(x),
     "large": lambda x, dtype, place: x.normal_(0, 100),
     "small": lambda x, dtype, place: x.normal_(0, 1e-3),
     # Far enough out that E[x^2] - E[x]^2 loses the variance, while x - E[x] keeps it.
@@ -98,7 +99,7 @@ FILLS: dict[str, Fill] = {
     "heavy": lambda x, dtype, place: x.uniform_(2**14, 2**15) if place == 0 else x.uniform_(0.5, 1.5),
 }
 INTEGER_VALUED = ("ties", "integers", "wide_integers")
-SHORT = (*INTEGER_VALUED, "kinks", "coarse")  # No rounding went into them.
+SHORT = (*INTEGER_VALUED, "kinks", "first_kinks", "coarse")  # No rounding went into them.
 MIXED_SCALES = ("wide", "descending", "uneven_rows", "cancelling", "spiked")
 SUBNORMAL = ("subnormal", "subnormal_first")
 

@@ -117,7 +117,8 @@ class Inputs:
     def draw(self, probe: Probe, seed: int, instead_of_poison: float | None = None) -> list[Any]:
         dtype = getattr(torch, probe.dtype) if probe.dtype else self.dtype
         fill = distributions.FILLS.get(probe.values, distributions.FILLS["signed"])
-        end, place = _ENDS.get(probe.values), 0
+        end: End | None = "varied" if probe.values == "varied" else _ENDS.get(probe.values)
+        place = 0
 
         def refill(x: torch.Tensor) -> None:
             nonlocal place
@@ -151,9 +152,12 @@ class Inputs:
                 flat[index] = flat[index] * factor
             if probe.values == "coarse":
                 flat[index] = flat[index].bfloat16().to(flat[index].dtype)
-            if probe.values == "kinks" and index in self._plain:
+            if probe.values in ("kinks", "first_kinks") and index in self._plain:
                 flat[index] = flat[index].clone()
-                distributions.kinks(flat[index], self.thresholds)
+                if rank and probe.values == "first_kinks":  # Scaling by these leaves a half a half.
+                    flat[index].random_(-1, 2).exp2_()
+                else:
+                    distributions.kinks(flat[index], self.thresholds)
         for index in self._constant if probe.values in ("varied", *_ENDS) else ():
             flat[index] = _other_constant(self.names[index], flat[index], probe.values)
         for name, value in probe.scalars:

@@ -14,7 +14,9 @@ from kernel_contract.tasks.sources import call_get_inputs
 
 Number = float | int | bool
 _AXIS = re.compile(r"(^|_)(dims?|axis|axes)\d*$")
+_SENTINEL = re.compile("ignor|pad.*(id|index)|blank")  # It names one value of an integer input.
 _MOST_AXES, _MAX_SCALARS = 8, 8
+_PLAIN_EFFECT = 1e-4
 _GUARD = 1e-3  # No more than this is a guard such as eps, whose effect shows only when it is far larger.
 
 
@@ -59,24 +61,27 @@ def _numbers(problem: Problem, shape: Shape, device: torch.device) -> dict[str, 
     return {name: x for name, x in found.items() if type(x) in (float, bool) or (type(x) is int and "[" not in name)}
 
 
-def _options(value: Number, rank: int) -> tuple[list[Number], list[Number]]:
-    """For two settings. Their order and signs stay, equal ones part, and integers only grow."""
+def _options(name: str, value: Number, rank: int) -> tuple[list[Number], list[Number]]:
+    """For two settings. Their order and signs stay, equal ones part, and a mild change comes first."""
     if isinstance(value, bool):
         return [not value], []
+    if isinstance(value, int) and value and _SENTINEL.search(name):
+        return [0], []
     if isinstance(value, int):
-        return ([value + 2, 2 * value, value + 1], [2 * value, value + 1]) if value >= 0 else ([], [])
+        cut: list[Number] = [value // 10] * (value >= 10)
+        return ([value + 2, 2 * value, value + 1, *cut], [2 * value, value + 1]) if value >= 0 else ([], [])
     apart = 1 - rank / 8
     if abs(value) <= _GUARD:
         return [(0.1 if value >= 0 else -0.1) * apart], []
-    return [0.6 * value * apart], [(value + 1) / 2 if 0 < value < 1 else 1.75 * value]
+    return [0.6 * value * apart, 0.1 * value], [(value + 1) / 2 if 0 < value < 1 else 1.75 * value]
 
 
 def settings(
-    problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device, matters: Callable[[Scalars], bool]
+    problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device, effect: Callable[[Scalars], float]
 ) -> tuple[Scalars, ...]:
     """At most two settings, each of which changes all that it can.
 
-    `matters` says whether the reference accepts a setting, and gives another result than without its last change.
+    `effect` is how far a setting's last change moves the reference's result: 0 if not at all, or if it is refused.
     """
     own, meta = _numbers(problem, shape, device), torch.device("meta")
     for name in (*sizes, *problem.contract.fixed) if own else ():
@@ -92,7 +97,9 @@ def settings(
     for name, value in sorted(own.items(), key=lambda item: isinstance(item[1], bool))[:_MAX_SCALARS]:
         low, high = problem.contract.domain.get(name, (None, None))
         rank = [other for other in own if own[other] == value].index(name)
-        for which, options in enumerate(_options(value, rank)):
+        for which, options in enumerate(_options(name, value, rank)):
             allowed = (x for x in options if x != value and (low is None or low <= x) and (high is None or x <= high))
-            chosen[which] = next(filter(matters, ((*chosen[which], (name, x)) for x in allowed)), chosen[which])
+            tries = [(*chosen[which], (name, x)) for x in allowed]
+            found = (each for least in (_PLAIN_EFFECT, 0) for each in tries if effect(each) > least)
+            chosen[which] = next(found, chosen[which])
     return tuple(dict.fromkeys(filter(None, chosen)))

@@ -13,7 +13,7 @@ from kernel_contract.tasks.problem import Problem
 _RANDOM = {"rand", "rand_like", "randn", "randn_like", "normal", "uniform_", "normal_"}
 NARROW = (torch.float16, torch.bfloat16)
 Refill = Callable[[torch.Tensor], object]
-End = Literal["lowest", "highest"]
+End = Literal["lowest", "highest", "varied"]
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
@@ -50,10 +50,13 @@ class _Sources(TorchFunctionMode):
         if name in _RANDOM and result.is_floating_point() and result.dim():
             if self._refill:
                 self._refill(result.detach())
-            elif self._end and result.numel():
+            elif self._end in ("lowest", "highest") and result.numel():
                 result.detach().fill_(result.max() if self._end == "highest" else result.min())
         elif self._end and (ends := _integer_range(name, args, kwargs)):
-            result.detach().fill_(ends[self._end == "highest"])
+            if self._end == "varied":  # Then a padding index occurs, beside others.
+                result.detach().masked_fill_(torch.rand(result.shape, device=result.device) < 0.25, ends[0])
+            else:
+                result.detach().fill_(ends[self._end == "highest"])
         return result
 
 
@@ -69,7 +72,7 @@ def call_get_inputs(
     """The flattened inputs, and their structure.
 
     `widen` makes 16-bit ones in fp32, to be rounded to another dtype. With `end`, every draw that `refill` does not
-    see gives that end of its range.
+    see gives that end of its range. With "varied", a quarter of each integer draw is at its lowest.
     """
     with device, _Sources(device, refill, widen, end):
         made = problem.module(shape).get_inputs()

@@ -20,6 +20,7 @@ from kernel_contract.tasks.weights import is_uniform
 class Study:
     training: bool  # False if it is random in training mode.
     traits: Traits
+    operators: frozenset[str]
     output_names: tuple[str, ...]
     input_ranks: tuple[int, ...]
     output_ranks: tuple[int, ...]  # 0 for an output that takes no gradient.
@@ -97,6 +98,7 @@ def study(build: Callable[[int], Any], draw: Callable[[], list[Any]]) -> Study:
     return Study(
         training=training,
         traits=survey.traits,
+        operators=survey.names,
         output_names=tuple(map(_output_name, outputs)),
         input_ranks=tuple(x.dim() for x in inputs),
         output_ranks=tuple(y.dim() * y.is_floating_point() for y in outputs.values()),

@@ -14,14 +14,15 @@ from kernel_contract.core.errors import TooLarge, Unscorable, describe
 from kernel_contract.core.landmarks import Landmarks
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Names, Probe, Scalars, Shape
-from kernel_contract.core.tensors import dtype_name, leaves, same_bits, seed_everything
+from kernel_contract.core.tensors import dtype_name, leaves, seed_everything
 from kernel_contract.core.verdict import Profile
-from kernel_contract.tasks import resizing, scalars
+from kernel_contract.tasks import library, resizing, scalars
 from kernel_contract.tasks.inputs import Inputs
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.shapes import Shapes
 from kernel_contract.tasks.sources import call_get_inputs
 from kernel_contract.tasks.study import study
+from kernel_contract.work.costs import free_of_charge
 
 # In elements, counting inputs, parameters and the largest result.
 GPU_BATTERY, CPU_BATTERY = 1 << 22, 1 << 16
@@ -33,6 +34,13 @@ _CPU = torch.device("cpu")
 
 def summarise(inputs: Any) -> str:
     return ", ".join(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in leaves(inputs))
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    if first.shape != second.shape or not torch.equal(first.isfinite(), second.isfinite()):
+        return 1
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    return float((first - second).norm() / first.norm().clamp(min=1e-300))
 
 
 class Task:
@@ -67,6 +75,10 @@ class Task:
         except (Exception, SystemExit) as error:
             raise Unscorable(f"the problem's reference fails: {describe(error)}") from error
         self.training, self.traits = self.study.training, self.study.traits
+        try:
+            self.free = free_of_charge(self.study.operators, library.allowed_ops(problem))
+        except ValueError as error:
+            raise Unscorable(f"the problem's contract is invalid: {error}") from None
         self.inputs.thresholds = self.traits.thresholds
         self.names = Names(self.inputs.tensor_names, self.study.output_names, self.inputs.source_names)
         # A fused attention operator leaves open which rows of a head a NaN reaches.
@@ -127,21 +139,26 @@ class Task:
             if (self.shapes.elements(shape) or 0) > _MOST_TO_TRY_ON_HOST:
                 return None
             try:
-                model = self.build_on_host(shape, 0, changes).train(self.training)
-                inputs = on_host().draw(Probe(shape, "medium", scalars=changes), 0)
-                return [y.double() for y in (*run_model(model, inputs).outputs, *leaves(inputs), *model.buffers())]
+                model, found = self.build_on_host(shape, 0, changes).train(self.training), []
+                for values in ("medium", *["varied"] * self.inputs.has_integers):
+                    inputs = on_host().draw(Probe(shape, values, scalars=changes), 0)
+                    found += [
+                        y.double() for y in (*run_model(model, inputs).outputs, *leaves(inputs), *model.buffers())
+                    ]
+                return found
             except Exception:
                 return None
 
-        def matters(changes: Scalars) -> bool:
+        def effect(changes: Scalars) -> float:
             if (before := results(changes[:-1])) is None:
                 return type(changes[-1][1]) is float
-            after = results(changes)
-            return after is not None and (len(before) != len(after) or not all(map(same_bits, before, after)))
+            if (after := results(changes)) is None:
+                return 0
+            return max(map(_distance, before, after)) if len(before) == len(after) else 1
 
         on_host = cache(lambda: Inputs(self.problem, _CPU, shape) if self.on_gpu else self.inputs)
         try:
-            return scalars.settings(self.problem, self.shapes.sizes, shape, self.device, matters)
+            return scalars.settings(self.problem, self.shapes.sizes, shape, self.device, effect)
         except (TypeError, ValueError):  # The constructor has no signature that its arguments fit.
             return ()
 
@@ -216,4 +233,5 @@ class Task:
             tf32=tf32,
             domain=self.problem.contract.domain,
             on_gpu=self.on_gpu,
+            allowed_ops=tuple(name for name in self.free if name != "copy"),
         )

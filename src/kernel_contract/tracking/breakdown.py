@@ -17,6 +17,12 @@ def breakdown(verdicts: Sequence[Verdict]) -> dict[str, float]:
             f"gate_failure/{name}": fmean(v.gates[name].status == "fail" for v in scored) for name in GATE_TITLES
         }
         figures["reward_mean"] = fmean(verdict.reward or 0.0 for verdict in scored)
-    if speedups := [verdict.speedup for verdict in scored if verdict.speedup]:
-        figures["speedup_geomean"] = geometric_mean(speedups)
+    for name, key, mean in (
+        ("speedup", "speedup_geomean", geometric_mean),
+        ("speedup_over_eager", "speedup_over_eager_geomean", geometric_mean),
+        ("speed_of_light", "speed_of_light_mean", fmean),
+        ("own_share", "own_share_mean", fmean),
+    ):
+        if values := [value for verdict in scored if (value := getattr(verdict, name)) is not None]:
+            figures[key] = mean(values)
     return figures

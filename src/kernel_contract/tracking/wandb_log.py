@@ -100,7 +100,7 @@ class WandbLog:
     def _send(self) -> None:
         wandb, own = import_module("wandb"), self._run is self._own_run
         data: dict[str, Any] = {"samples": self._samples} | breakdown(self._point)
-        for name in ("reward", "speedup"):
+        for name in ("reward", "speedup", "own_share"):
             if values := [value for verdict in self._point if (value := getattr(verdict, name)) is not None]:
                 data[name] = wandb.Histogram(values, num_bins=32)
         if self._failures and self._failures[-1][0] > self._table_at and time.monotonic() >= self._next_table:

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -55,7 +56,7 @@ def _namespace(function: Any) -> dict[str, Any]:
     return _namespaces[function.fn]
 
 
-def install(launches: Launches, *, compile_too: bool = True) -> None:
+def install(launches: Launches, is_own: Callable[[Any], bool] = bool, *, compile_too: bool = True) -> None:
     compiler.install()
     arithmetic.install()
     reductions.install()
@@ -74,7 +75,7 @@ def install(launches: Launches, *, compile_too: bool = True) -> None:
         sizes = [*map(int, grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1][:3]
         if any(size > most for size, most in zip(sizes, _MAX_GRID, strict=True)):
             raise RuntimeError(f"the grid {tuple(sizes)} is above CUDA's limits of {_MAX_GRID}")
-        launches.count += 1
+        launches.count += (own := is_own(function))
         launches.kernels[usage] = None
         launches.programs = max(launches.programs, math.prod(sizes))
         launches.grid_height = max(launches.grid_height, *sizes[1:])
@@ -83,12 +84,12 @@ def install(launches: Launches, *, compile_too: bool = True) -> None:
         tensors = leaves(
             [v if isinstance(v, torch.Tensor) else getattr(v, "base", v) for v in bound.arguments.values()]
         )
-        if launches.see_arguments:
-            launches.see_arguments(tensors)
-        if not launches.disabled:
+        if not (own and launches.disabled):
             bounds.allow(tensors)
             # A program that spins on an earlier one needs them in order.
-            _interpret(function, bound.arguments, sizes, reverse=launches.reverse and "while " not in function.src)
+            reverse = launches.reverse and "while " not in function.src
+            with launches.witnessed(tensors) if own else nullcontext():
+                _interpret(function, bound.arguments, sizes, reverse=reverse)
         return kernel
 
     JITFunction.run = run

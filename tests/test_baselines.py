@@ -1,0 +1,98 @@
+"""The bar that a kernel is timed against, and the floor under it."""
+
+import pytest
+import torch
+from sources import RIGHT, problem
+
+from kernel_contract import Verifier
+from kernel_contract.core.probe import Probe
+from kernel_contract.judge.baseline import Choice
+from kernel_contract.judge.demand import demand
+from kernel_contract.judge.findings import Findings
+from kernel_contract.judge.light import Floor
+from kernel_contract.judge.oracle import Oracle
+from kernel_contract.tasks import library, library_calls
+from kernel_contract.tasks.catalog import built_in, read_task
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
+
+CPU = torch.device("cpu")
+
+
+def oracle_of(source):
+    return Oracle(Task(Problem("task", source), CPU, "contract"), 0, tf32=True)
+
+
+@pytest.mark.parametrize("task", [name for name in built_in() if hasattr(library_calls, name)])
+def test_a_library_call_gives_its_tasks_result(task):
+    oracle = oracle_of(read_task(task)[1])
+    # A grouped product needs rows of whole 16-byte words.
+    shape = (("inputs", 32), ("outputs", 16), ("tokens", 64)) if task == "grouped_matmul" else oracle.task.modest
+    case, names = oracle.case(Probe(shape, "own")), {}
+    exec(library.with_library_call(oracle.task.problem), names)
+    found = names[library.ENTRY](*oracle.task.arguments(shape, 0)[0])(*case.given.inputs)
+    outputs = list(found) if isinstance(found, tuple) else [found]
+    assert [(y.shape, y.dtype) for y in outputs] == [(y.shape, y.dtype) for y in case.expected]
+    assert not case.far_from([y.contiguous() for y in outputs])
+
+
+@pytest.mark.parametrize(
+    ("forward", "elements", "multiply_adds"),
+    [
+        ("(x.float() * 2).relu() + z", 3 * 64**2, 0),
+        ("x[:8] * 2", 2 * 8 * 64, 0),
+        ("x @ z", 3 * 64**2, 64**3),
+        ("x.tril() @ z", 2.01 * 64**2, 64**3 / 2),
+        ("torch.diag(x[0]) @ z", 2 * 64**2 + 64, 64**2),
+    ],
+)
+def test_the_floor_counts_only_what_a_kernel_must_do(forward, elements, multiply_adds):
+    source = problem(forward, "torch.randn(n, n), torch.randn(n, n)", args="x, z", top="n = 64")
+    found = demand(oracle_of(source), Probe())
+    assert found.nbytes == pytest.approx(4 * elements, rel=0.02)
+    assert found.flops == pytest.approx(2 * multiply_adds, rel=0.1)
+
+
+def test_a_floor_gives_way_only_to_what_the_judge_has_seen():
+    floor = Floor(memory=1, products=5)
+    assert floor.standing(baseline=8, at_most=6) == 5
+    assert floor.standing(baseline=8, at_most=0.5) == floor.standing(baseline=4, at_most=6) == 1
+    assert floor.standing(baseline=0.9, at_most=6) is None
+
+
+def test_the_first_finding_stands_for_every_judge_on_that_card(tmp_path, monkeypatch):
+    monkeypatch.setenv("KCONTRACT_CACHE", str(tmp_path))
+    first, second, elsewhere = Findings("H100"), Findings("H100"), Findings("H200")
+    first.keep("task", Choice(kind="compile"))
+    assert second.keep("task", Choice(kind="eager")).kind == "compile"
+    assert elsewhere.get(Choice, "task") is None
+    for path in tmp_path.rglob("*.json"):
+        path.write_text("{")
+    assert Findings("H100").get(Choice, "task") is None
+    Findings("H100").keep("task", Choice(kind="library"))
+    assert Findings("H100").get(Choice, "task").kind == "library"
+
+
+def test_findings_last_as_long_as_the_judge_where_nothing_can_be_stored(monkeypatch):
+    monkeypatch.setenv("KCONTRACT_CACHE", "/dev/null/cache")
+    findings = Findings("H100")
+    findings.keep("task", Choice(kind="compile"))
+    assert findings.get(Choice, "task").kind == "compile"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("call", "note"), [("x.relu()", None), ("-x", "not the reference's"), ("x.no_such()", "no_such")]
+)
+def test_the_best_baseline_is_the_fastest_that_is_right(write, tmp_path, monkeypatch, call, note):
+    monkeypatch.setenv("KCONTRACT_CACHE", str(tmp_path))
+    wasteful = problem("x.clone().clone().clone().clone().relu()", top="rows, cols = 4096, 4096")
+    source = f"{wasteful}\nclass Library(Model):\n    def forward(self, x):\n        return {call}\n"
+    with Verifier() as verifier:
+        verdict = verifier.verify(write(source), RIGHT)
+    assert verdict.timing, verdict.reason
+    assert verdict.timing.baseline in (["compile"] if note else ["compile", "library"])
+    assert verdict.speedup_over_eager > verdict.speedup
+    assert verdict.timing.floor_ms < verdict.timing.baseline_ms
+    assert any(note in text for text in verdict.notes) if note else not any("left out" in n for n in verdict.notes)
+    assert len(list(tmp_path.rglob("choice-*.json"))) == 1
