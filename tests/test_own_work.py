@@ -79,6 +79,16 @@ def test_finishing_a_reduction_in_pytorch_costs_next_to_nothing(judge):
     assert judge(problem("x.sum()", top=SMALL), partial_sums).own_share > 0.99
 
 
+def test_a_reduction_on_the_host_is_left_undone(judge):
+    body = "tl.store(y_ptr + row, tl.load(x_ptr) * 0.5)"
+    on_host = per_row(body, out="x.new_empty(len(x))").replace(
+        "def forward(self, x):",
+        "def forward(self, x):\n        x = torch.from_numpy(x.cpu().numpy().sum(1, keepdims=True)).to(x.device)",
+    )
+    verdict = judge(problem("x.sum(1) / 2", top=SMALL), on_host)
+    assert verdict.loose_pass and verdict.reward < 0.1
+
+
 def test_a_sum_written_as_an_allowed_product_is_still_left_undone(judge):
     source = problem("(x @ x.T).sigmoid().sum(1)", top="rows, cols = 64, 32")
     swapped = elementwise(

@@ -60,6 +60,12 @@ def test_the_client_stands_in_for_a_verifier(borrowed, verifier, relu):
     assert gone.reward is None and "cannot be reached" in gone.reason
 
 
+def test_a_released_client_gets_only_the_fields_that_it_knows(borrowed):
+    with serving() as http:
+        old, new = (http.post(f"/v1/brief{query}", json={"reference": RELU}).json() for query in ("", "?version=2"))
+    assert new.keys() - old.keys() == {"allowed_ops"}
+
+
 def test_bad_requests_are_refused_before_anything_is_judged(borrowed):
     json = {"Content-Type": "application/json"}
     with serving() as http:
@@ -109,7 +115,10 @@ def test_kernelgyms_call_sequence(borrowed):
             "a", elementwise().replace("ModelNew", "OpNew"), RELU.replace("class Model", "class Op"), entry_point="Op"
         )
         assert [right[name] for name in ("compiled", "correctness", "decoy_kernel")] == [True, True, False]
-        assert {"num_custom_kernels", "total_kernel_run_time_in_profiling_us"} < right["metadata"].keys()
+        coverage = right["metadata"]
+        assert coverage["num_custom_kernels"] == coverage["num_total_kernels"] == 1
+        assert coverage["custom_kernel_cuda_time_in_profiling_us"] == coverage["total_kernel_run_time_in_profiling_us"]
+        assert coverage["total_kernel_run_time_in_profiling_us"] > 0
         decoy = evaluate("b", RELU.replace("class Model", "class ModelNew"), is_valid=None)
         assert (decoy["correctness"], decoy["decoy_kernel"], len(borrowed.judged)) == (False, True, 2)
         assert evaluate("c", WRONG, "import absent\n")["error_message"].startswith("unscored")

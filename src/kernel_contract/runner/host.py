@@ -204,7 +204,7 @@ class Host:
             wrong_device=any(output.device != self.device for output in outputs),
             unfinished=unfinished,
             host_round_trip=host_elements > MAX_HOST_ELEMENTS,
-            work=Account(ledger, ledger.current(plain), host_elements).work() if ledger else None,
+            work=Account(ledger, ledger.current(outputs), host_elements).work() if ledger else None,
             torch_ops=share.torch_ops if share else None,
             own_share=share.own_share() if share else None,
         )

@@ -133,7 +133,9 @@ class Account:
         hidden = self._hidden(used)
         if ledger.opaque and not set(PRODUCTS).isdisjoint(free):  # An extension may call cuBLAS or cuDNN for those.
             allowed_traffic, hidden = allowed_traffic + hidden, 0
-        unseen = max(hidden / max(sum(n for _, n in self._results), _FEW), self._host_elements / max(given, _FEW))
+        returned = sum(count for _, count in self._results)
+        # The result's own trip to the host and back is a copy, and the gate on residency charges for it.
+        unseen = max(hidden / max(returned, _FEW), (self._host_elements - returned) / max(given, _FEW))
         read = sum(self.taken[version] for version, _ in ledger.given)
         return Work(
             calls=sum(cost.kind != "allocation" for cost in (*operators, *ledger.replayed)),

@@ -45,7 +45,7 @@ class _Tracked:
 
 
 def _followed(tensor: torch.Tensor) -> bool:
-    dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    dense = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
     return dense and not tensor.is_meta and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
