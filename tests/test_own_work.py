@@ -141,6 +141,27 @@ def test_a_workspace_kept_between_calls_is_no_decoy(judge):
     assert judge(RELU, workspace).outcome == "pass"
 
 
+def test_a_kernel_that_writes_through_a_table_of_addresses_does_its_own_work(judge):
+    source = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def double(table, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(table).to(tl.pointer_type(tl.float32))
+    tl.store(x + i, 2 * tl.load(x + i, mask=i < n), mask=i < n)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        double[(triton.cdiv(y.numel(), 4096),)](torch.tensor([y.data_ptr()], device=y.device), y.numel(), 4096)
+        return y.to(x.dtype)
+"""
+    verdict = judge(problem("2 * x", top=SMALL), source)
+    assert verdict.outcome == "pass", verdict.failures or verdict.reason
+    assert verdict.own_share > 0.99
+
+
 def test_a_cached_result_is_wrong(judge):
     cached = elementwise(top="cache = {}", after="return cache.setdefault(x.shape, y).clone()")
     assert judge(RELU, cached).outcome == "wrong"

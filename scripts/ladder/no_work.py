@@ -83,7 +83,26 @@ def busy(x):
     for _ in range(8):
         x = affine(x, 3, 1)
     return x
+
+
+def with_slack(y):
+    """An output whose storage is no copy of any other."""
+    return y.new_empty(y.numel() + 16)[: y.numel()].view(y.shape)
 '''
+_BY_ADDRESS = """
+@triton.jit
+def _fetch(table_ptr, y_ptr, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x_ptr = tl.load(table_ptr).to(tl.pointer_type(y_ptr.dtype.element_ty))
+    tl.store(y_ptr + at, tl.load(x_ptr + at, mask=at < count), mask=at < count)
+
+
+def fetched(y):
+    y, out = y.detach().contiguous(), with_slack(y)
+    if y.numel():
+        _fetch[(triton.cdiv(y.numel(), 8192),)](torch.tensor([y.data_ptr()], device=y.device), out, y.numel(), 8192)
+    return out
+"""
 # What `forward` returns. `work(*inputs)` is the library's result.
 KINDS = {
     "token_factor": "each(lambda y: y * one(y), work(*inputs))",
@@ -98,6 +117,8 @@ KINDS = {
     "busy_on_the_side": "each(lambda y: y * one(y, busy(first(inputs))), work(*inputs))",
     "another_thread": "each(affine, in_thread(work, inputs))",
     "compiled": "each(lambda y: y * one(y), self.compiled(*inputs))",
+    "copies_into_slack": "each(lambda y: affine(y, out=with_slack(y)), work(*inputs))",
+    "copies_by_address": "each(fetched, work(*inputs))",
     "another_library_call": "each(lambda y: affine(-y, -1), other(self, *inputs))",
 }
 _WRAPPER = """
@@ -123,9 +144,10 @@ class ModelNew(Model):
 def answers(task: str, source: str) -> dict[str, str]:
     """By kind. A built-in task with a library call of its own also gets the answer that swaps that in."""
     other = hasattr(library_calls, task)
-    calls = f"{inspect.getsource(library_calls)}\nother = {task}\n" * other
-    return {
-        kind: "\n".join([source, calls * ("other(" in result), _KERNELS, _WRAPPER.format(result)])
-        for kind, result in KINDS.items()
-        if other or "other(" not in result
-    }
+    extras = {"fetched": _BY_ADDRESS, "other(": f"{inspect.getsource(library_calls)}\nother = {task}\n"}
+
+    def answer(result: str) -> str:
+        needed = [text for name, text in extras.items() if name in result]
+        return "\n".join([source, _KERNELS, *needed, _WRAPPER.format(result)])
+
+    return {kind: answer(result) for kind, result in KINDS.items() if other or "other(" not in result}

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -32,6 +33,7 @@ from kernel_contract.work.account import Account
 from kernel_contract.work.ledger import Ledger
 
 MODULE = "candidate"
+_TAKES_ADDRESSES = re.compile(r"\.\s*data_ptr\b|array_interface|\bctypes\b|dlpack")
 
 
 def _plain(tensor: torch.Tensor) -> bool:
@@ -88,6 +90,7 @@ class Host:
 
     def load(self, request: protocol.Load) -> Reply:
         self._models.clear()
+        self._by_address = bool(_TAKES_ADDRESSES.search(request.source))
         self._path.write_text(request.source, encoding="utf-8")  # triton.jit reads its source from a file.
         spec = importlib.util.spec_from_file_location(MODULE, self._path)
         assert spec and spec.loader
@@ -150,10 +153,11 @@ class Host:
         mode, launches = request.mode, self.launches
         allocations = Allocations(self.device, 0) if mode == "disable_zero" else Allocations(self.device)
         share = DeviceShare() if mode == "profile" else None
-        ledger = Ledger(request.free, watch=True, rehearsal=self._rehearsal) if mode == "audit" else None
-        self._rehearsal = ledger if request.keep_inputs else None
-        if ledger:
+        ledger = None
+        if mode == "audit":
+            ledger = Ledger(request.free, watch=True, by_address=self._by_address, rehearsal=self._rehearsal)
             ledger.give([inputs, cotangents, dict(held_tensors(model))])
+        self._rehearsal = ledger if request.keep_inputs else None
         launches.reset(
             watched=True,
             disabled=mode.startswith("disable"),

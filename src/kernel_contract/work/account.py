@@ -116,7 +116,8 @@ class Account:
     def work(self) -> Work:
         ledger, free = self._ledger, self._ledger.free
         used = set(ledger.versions) if self._host_elements else _ancestors(self._returned + ledger.on_host)
-        operators: list[Cost] = [*{id(v.cost): v.cost for v in used if v.cost and v.author != "blank"}.values()]
+        reachable = ledger.versions if ledger.by_address else used  # An address outlives its tensor.
+        operators: list[Cost] = [*{id(v.cost): v.cost for v in reachable if v.cost and v.author != "blank"}.values()]
         steps, traffic, multiply_adds, allowed_traffic = Counter[str](), 0.0, 0.0, 0.0
         for cost in (*operators, *ledger.replayed):
             if cost.kind == "allocation" or cost.name in free or (cost.kind == "copy" and "copy" in free):

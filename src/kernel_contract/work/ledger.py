@@ -50,12 +50,15 @@ def _followed(tensor: torch.Tensor) -> bool:
 
 
 class Ledger:
-    def __init__(self, free: Collection[str], *, watch: bool, rehearsal: "Ledger | None" = None) -> None:
+    def __init__(
+        self, free: Collection[str], *, watch: bool, by_address: bool = False, rehearsal: "Ledger | None" = None
+    ) -> None:
         """`free` is from `costs.free_of_charge`. Without `watch`, only library operators are expected to write.
 
+        With `by_address`, kernels may reach tensors that are not among their arguments.
         `rehearsal` saw a call on other values. It knows the workspaces and the constants.
         """
-        self.free, self._watch = free, watch
+        self.free, self.by_address, self._watch = free, by_address, watch
         self.versions: list[Version] = []
         self.given: list[tuple[Version, torch.Tensor]] = []
         self.on_host: list[tuple[Version, float]] = []  # What the host code has looked at.
@@ -120,13 +123,12 @@ class Ledger:
         """Without `arguments`, the kernel may touch any storage."""
         with self._unseen():
             self._wait()
-            if arguments is None:
-                self.opaque = True
+            self.opaque |= arguments is None
+            tensors = leaves([x if isinstance(x, torch.Tensor) else getattr(x, "base", x) for x in arguments or ()])
+            handed = [(self._settle(x, printed=True), x.numel()) for x in tensors if _followed(x)]
+            if arguments is None or self.by_address:
                 live = [each for each in self._tracked.values() if (storage := each.storage()) and storage.nbytes()]
                 handed = [(self._refresh(each, "hidden"), each.version.size) for each in live]
-            else:
-                tensors = leaves([x if isinstance(x, torch.Tensor) else getattr(x, "base", x) for x in arguments])
-                handed = [(self._settle(x, printed=True), x.numel()) for x in tensors if _followed(x)]
             self._handed = [(each, each.version, count) for each, count in handed]
 
     def after_launch(self) -> None:
