@@ -92,6 +92,28 @@ FAULTY = {
         "CMP-01",
         "ignore_index=0",
     ),
+    "a padding mask taken for a length": (
+        problem(
+            "x.relu().where(z, 0)",
+            "torch.randn(rows, cols), torch.arange(cols) < torch.randint(1, cols + 1, (rows, 1))",
+            args="x, z",
+            top=SMALL,
+        ),
+        two(elementwise(after="return y.where(torch.arange(x.shape[1], device=x.device) < z.sum(1, True), 0)")),
+        "CMP-01",
+        "other masks",
+    ),
+    "positions taken to count up from the first": (
+        problem(
+            "x.relu() + z",
+            "torch.randn(rows, cols), torch.randint(99, (rows, 1)) + torch.arange(cols)",
+            args="x, z",
+            top=SMALL,
+        ),
+        two(elementwise(after="return y + (z[:, :1] + torch.arange(x.shape[1], device=x.device))")),
+        "CMP-01",
+        "other masks, lengths and positions",
+    ),
     "a fixed threshold, which matters only when it is far lower": (
         problem("torch.nn.functional.softplus(x, 1, self.at)", init="self.at = at", init_args="20", top=SMALL).replace(
             "*sizes", "at"

@@ -110,3 +110,28 @@ def test_infinity_is_a_rounding_error_only_at_the_top_of_the_range(value, accept
     got = case.expected[0].clone()
     got[0, 0] = torch.inf
     assert (case.compare([got]) is None) == accepted
+
+
+def attention(q, k, *, slip=False, cast=torch.float32, shift=True, padding=-torch.inf):
+    scores = (q.to(cast).float()[:, None] * k).sum(-1) * 0.3
+    scores = torch.nn.functional.pad(scores, (0, 1), value=padding)
+    top = scores.amax(1, keepdim=True) * shift
+    seen = scores.nextafter(scores + scores.abs()) if slip else scores
+    return ((seen - top).exp() / (scores - top).exp().sum(1, keepdim=True))[:, :-1]
+
+
+@pytest.mark.parametrize(
+    ("values", "form", "right"),
+    [
+        ("far_negative", {"slip": True}, True),
+        ("huge_positive", {"slip": True}, True),
+        ("huge", {"padding": -1e9}, False),
+        ("large", {"shift": False}, False),
+        ("first_huge", {"cast": torch.float16}, False),
+    ],
+)
+def test_a_score_may_slip_by_one_rounding_between_its_weight_and_their_total(values, form, right):
+    forward, inputs = "((q[:, None] * k).sum(-1) * 0.3).softmax(1)", "torch.randn(m, d), torch.randn(n, d)"
+    source = problem(forward, inputs, args="q, k", top="m, n, d = 64, 2, 13")
+    case = Oracle(Task(Problem("p.py", source), torch.device("cpu"), "contract"), 0, tf32=False).case(Probe((), values))
+    assert (case.compare([attention(*case.given.inputs, **form)]) is None) == right

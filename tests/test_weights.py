@@ -117,3 +117,36 @@ BATCH_NORM = problem("self.norm(x).relu()", init=NORM, init_args="cols", top="ro
 def test_buffers_and_eval_mode_are_compared(judge, before, words):
     verdict = judge(BATCH_NORM, then_relu(NORM, before))
     assert words in verdict.gates["CMP-01"].reason if words else verdict.outcome == "pass", verdict.failures
+
+
+COUNTER = "self.register_buffer('step', torch.tensor(3))"
+COUNTED = problem("(x * self.step.add_(1)).relu()", init=COUNTER, top="rows, cols = 4, 64")
+CARRIED = "self.register_buffer('last', torch.zeros(sizes))"
+STREAM = problem(
+    "[(x + self.last).relu(), setattr(self, 'last', x[-1].clone())][0]",
+    init=CARRIED,
+    init_args="cols",
+    top="rows, cols = 4, 64",
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "init", "before", "failures"),
+    [
+        (COUNTED, COUNTER, "x * self.step.add_(1)", []),
+        (COUNTED, COUNTER, "x * (self.step.add_(1) * 0 + 4)", ["CMP-01"]),
+        (STREAM, CARRIED, "[x + self.last, setattr(self, 'last', x[-1])][0]", []),
+        (STREAM, CARRIED, "[x, setattr(self, 'last', x[-1])][0]", ["CMP-01"]),
+    ],
+    ids=["a counter", "the first step for ever", "a buffer replaced", "a buffer never read"],
+)
+def test_a_result_may_depend_on_what_earlier_calls_left_in_a_buffer(judge, source, init, before, failures):
+    verdict = judge(source, then_relu(init, before))
+    assert (verdict.outcome == "pass", list(verdict.failures)) == (not failures, failures), verdict.reason
+
+
+def test_weights_kept_in_fp16_fail_though_tf32_is_no_finer(judge):
+    layer = "self.layer = torch.nn.Linear(*sizes, *sizes)"
+    source = problem("(self.layer(x) * 2).relu()", init=layer, init_args="cols", top="rows, cols = 4, 64")
+    verdict = judge(source, then_relu(layer, "(x @ self.layer.weight.half().float().T + self.layer.bias) * 2"))
+    assert "tiny parameters" in verdict.gates["CMP-01"].reason

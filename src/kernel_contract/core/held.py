@@ -1,7 +1,7 @@
 """The tensors that a model holds, and where among a candidate's a reference's tensor lies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,25 @@ def held_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
             if dense and not value.is_complex() and id(value) not in seen:
                 seen.add(id(value))
                 yield f"{prefix}.{name}".lstrip("."), value
+
+
+class State:
+    """Some of a model's tensors as they are now, so that each call can start from the same place."""
+
+    def __init__(self, model: Any, names: Iterable[str] = ()) -> None:
+        self._model, wanted = model, set(names)
+        held = held_tensors(model) if wanted else ()
+        self._saved = {name: (x, x.detach().clone()) for name, x in held if name in wanted}
+
+    def rewind(self) -> None:
+        for name, x in held_tensors(self._model) if self._saved else ():
+            if name in self._saved and x.shape == self._saved[name][1].shape:
+                original, values = self._saved[name]
+                if x is original:
+                    with torch.no_grad():
+                        x.copy_(values)
+                else:  # The call has put another tensor there, which may be its input or its result.
+                    x.data = values.clone()
 
 
 def value_digest(tensor: torch.Tensor) -> int:

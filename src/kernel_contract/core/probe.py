@@ -13,7 +13,7 @@ Layout = Literal["transposed", "channels_last", "padded", "sliced", "offset"]
 Layouts = tuple[tuple[int, Layout], ...]
 # A tensor's place, and the side on which it has no mapped memory.
 Edge = tuple[int, Literal["start", "end"]]
-Parameters = Literal["own", "scaled", "wide", "negated", "coarse"]
+Parameters = Literal["own", "scaled", "wide", "negated", "coarse", "tiny"]
 Backward = Literal["once", "twice", "interleaved", "partial"]
 Earlier = Literal["other", "nudged"]
 
@@ -46,6 +46,7 @@ VALUES = {
     "integers": "small integer inputs",
     "wide_integers": "integer inputs of 11 bits",
     "huge": "huge inputs",
+    "first_huge": "a huge first input",
     "huge_positive": "huge positive inputs",
     "huge_negative": "huge negative inputs",
     "tiny": "tiny inputs",
@@ -150,7 +151,8 @@ class Probe:
             self.poison and self.poison.describe(names),
             self.dtype and f"in {self.dtype}",
             *(f"with {names.tensor(place)} {_LAYOUTS[layout]}" for place, layout in self.layouts),
-            self.parameters != "own" and "with random parameters set after construction",
+            self.parameters != "own"
+            and f"with {'tiny' if self.parameters == 'tiny' else 'random'} parameters set after construction",
             *(f"with {name}={value:g}" for name, value in self.scalars if not isinstance(value, bool)),
             *(f"with {name}={value}" for name, value in self.scalars if isinstance(value, bool)),
             self.evaluating and "in eval mode",

@@ -13,13 +13,15 @@ class PrecisionRegime(Gate):
     advice = (
         "Support every declared dtype, return the reference's dtype, cast to no narrower one, and pad with infinity."
     )
-    values = ("huge", "tiny", "wide_integers", "huge_positive", "huge_negative")
+    values = ("huge", "first_huge", "tiny", "wide_integers", "huge_positive", "huge_negative")
     factors = ("dtype",)
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
         yield from (Probe(shape, values) for shape in plan.sized for values in ("huge", "tiny", "wide_integers"))
         # A finite stand-in for infinity, such as padding with -1e9, is a narrower range too.
         yield from (Probe(plan.small, values) for values in ("huge_positive", "huge_negative"))
+        if plan.traits.masks and len(plan.sources) > 1:  # Scores from two huge inputs may overflow in a right kernel.
+            yield Probe(plan.battery, "first_huge")
         for dtype in plan.other_dtypes:
             yield from (Probe(plan.battery, values, dtype) for values in ("signed", "own", "large", "huge", "tiny"))
 

@@ -62,8 +62,10 @@ class Baseline:
         self._runner.send(protocol.Load(source or task.problem.source, "Model", self._findings.subfolder("inductor")))
         for number, kind in enumerate(self.contenders):
             entry = None if kind in ("eager", "compile") else library.ENTRY
-            arguments = task.arguments((), seed)
-            self._runner.send(protocol.Build(number, arguments, seed, None, task.training, kind == "compile", entry))
+            arguments, compiled, state = task.arguments((), seed), kind == "compile", task.study.state
+            self._runner.send(
+                protocol.Build(number, arguments, seed, None, task.training, compiled, entry, state=state)
+            )
 
     def _kinds(self, *, has_library: bool) -> list[str]:
         if named := self._task.problem.contract.baseline:  # Its reference is not meant to be fast, or to compile.

@@ -140,6 +140,8 @@ class Case:
                 found, version = Deviation.measure(got, centre), honest.version
             if (excess := tolerance.excess(found)) is None:
                 return None
+            if honest.may_overflow and not self.probe.poison and found.rms == torch.inf:
+                return None
         assert excess
         return self._explain(place, got, worst_element(got, centre, excess), excess.ratio)
 

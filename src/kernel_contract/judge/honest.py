@@ -53,6 +53,7 @@ class HonestRuns:
                 self.centres[place] = centre = centre.masked_fill(unjudged, torch.nan)
                 self.tolerances[place].widen(Deviation.measure(want, centre), factor=self._precision.multiple)
         self._done = 0
+        self.may_overflow = False  # A softmax has scores so large that one rounding of them can overflow.
 
     @cached_property
     def _hides_products(self) -> bool:
@@ -71,7 +72,9 @@ class HonestRuns:
             exact=self._probe.values in SHORT,
             exact_products=self._probe.values == "coarse",
         )
-        return self._reference.run_wide(self._given, noise)
+        results = self._reference.run_wide(self._given, noise)
+        self.may_overflow |= noise.may_overflow
+        return results
 
     def steps(self) -> Iterator[None]:
         """Yield with the tolerances as they stand, then after each run that is still to be done."""

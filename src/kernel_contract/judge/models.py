@@ -49,15 +49,17 @@ class Models:
         if (key := self._oracle.model_key(probe)) not in self._models:
             number, held = self._session.build(probe, list_tensors=bool(weights.own))
             found = parameters.match(weights.own, held)
-            self._models[key] = Model(number, found.mappings, found.restarted, None if found.restarted else "own")
+            as_built = not (found.restarted or state)
+            self._models[key] = Model(number, found.mappings, found.restarted, "own" if as_built else None)
         model = self._models[key]
-        # Each call moves the buffers on, and the reference starts every case afresh.
-        if model.holds != probe.parameters or (state and (probe.buffers or probe.evaluating)):
-            values = weights.values(probe.parameters)
+        if model.holds != probe.parameters:
+            values, mapping = weights.values(probe.parameters), model.mappings[0]
             names = values.keys() if probe.parameters != "own" else {*model.restarted, *state}
             model.holds = None
             self._session.assign(
-                model.number, [(part, values[name]) for name, part in model.mappings[0].items() if name in names]
+                model.number,
+                [(part, values[name]) for name, part in mapping.items() if name in names],
+                tuple(mapping[name].name for name in state if name in mapping),  # The reference starts afresh too.
             )
             model.holds = probe.parameters
         return model

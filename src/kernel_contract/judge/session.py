@@ -201,12 +201,13 @@ class Session:
                 self.ask(protocol.Reserve(0))
         self.exchange.close()
 
-    def assign(self, model: int, values: list[tuple[Part, torch.Tensor]]) -> None:
+    def assign(self, model: int, values: list[tuple[Part, torch.Tensor]], state: tuple[str, ...]) -> None:
         layout = Layout()
         placed = Placed.plan(layout, [x.detach().contiguous() for _, x in values], [])
         self.share(layout.end)
         self.exchange.write(placed)
-        self.ask(protocol.Assign(model, [(part, slot) for (part, _), slot in zip(values, placed.inputs, strict=True)]))
+        slots = [(part, slot) for (part, _), slot in zip(values, placed.inputs, strict=True)]
+        self.ask(protocol.Assign(model, slots, state))
 
     def call(
         self,

@@ -188,7 +188,7 @@ class Race:
     ) -> tuple[Round, protocol.Reply, list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]]:
         """One round, and a sample of its outputs as they were when the clock stopped. The runner ends up frozen."""
         calls = [(each.inputs[0], each.inputs[1], each.outputs) for each in placed]
-        request = protocol.Time(model, calls, self._tf32, takes_turns=warm_up)
+        request = protocol.Time(model, calls, self._tf32, rewind=self._oracle.task.study.remembers, takes_turns=warm_up)
         if self._take_turns:
             torch.cuda.empty_cache()
             ask(protocol.Reserve(self._peaks.get(runner, 0)))

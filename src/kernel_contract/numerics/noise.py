@@ -18,6 +18,8 @@ from kernel_contract.numerics.precision import Precision
 _CHUNK = 1 << 26
 # Truncating an fp32 value to TF32 shrinks it by up to this share, averaged over a binade.
 _TF32_LOSS = 0.72 * 2**-10
+# One rounding of an exponent, beyond which exp can overflow a 16-bit weight, and beyond which it overflows any.
+_MAY_OVERFLOW, _OVERFLOWS = 16, 128
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -76,6 +78,8 @@ class Noise(TorchDispatchMode):
         self._gain = precision.multiple * (-1 if run % 2 else 1)
         self._grain = precision.subnormal_step if subnormal else 0.0
         self._hash = random.Random(run // 2).randrange(2**30, 2**31) | 1
+        self._scaled = self._summed = False  # What has been done so far to the values that a softmax may get.
+        self.may_overflow = False
         self._device, self._generator = device, torch.Generator(device).manual_seed(run // 2)
 
     def _uniform(self, like: torch.Tensor) -> torch.Tensor:
@@ -125,6 +129,9 @@ class Noise(TorchDispatchMode):
 
         relative: float = precision.step
         absolute: Any = self._grain
+        slip = self._slip(args[0], args[1]) if name in operators.SHIFTED and self._scaled else None
+        self._summed |= operators.is_product(name) or name in operators.PLAIN_SUMS
+        self._scaled |= self._summed or name in ("mul", "div")
         if operators.is_reduction(name):
             terms = operators.terms(func, args, kwargs)
             absolute *= terms**0.5
@@ -151,7 +158,21 @@ class Noise(TorchDispatchMode):
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor):
                 self.jitter(tensor, relative, absolute)
+        if slip is not None and name != "logsumexp":
+            self.jitter(result, 0.0, slip.expand_as(result) if "log" in name else slip * result.abs())
         return result
+
+    def _slip(self, scores: torch.Tensor, axis: Any) -> torch.Tensor | None:
+        """A computed score less its row's maximum can be off by one rounding of that maximum.
+
+        A compiler fuses the scale into the subtraction, which only matters if exp overflows. It also gives each lane
+        of a sum its own rounding, so that a weight and its total see different scores.
+        """
+        if not scores.numel():
+            return None
+        slip = scores.amax(axis, keepdim=True).abs_().nan_to_num_(0, 0, 0).mul_(self._precision.arithmetic / 2)
+        self.may_overflow |= bool((slip > _MAY_OVERFLOW).any())
+        return slip.masked_fill_(slip > _OVERFLOWS, 0).clamp_(max=1) if self._summed else None
 
     def _unless_short(self, name: str, result: torch.Tensor, args: Any) -> torch.Tensor:
         if not result.is_floating_point():

@@ -26,6 +26,7 @@ ACTIVATIONS = frozenset(
 )
 ALONG_AN_AXIS = re.compile("^(a|arg|cum|amin)?(max|min)$|max_pool|sort|topk")
 ABSORBS_MINUS_INFINITY = re.compile("softmax$|sumexp|^(a|arg|cum)?max$|max_pool|sort|topk")
+SHIFTED = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "logsumexp"})  # By the maximum, before exp.
 PLAIN_SUMS = frozenset({"sum", "mean", "cumsum"})
 MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot"})
 # Honest forms of these subtract from or add to 1, as in 2 sigmoid(2x) - 1, so their error is absolute near zero.

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.calls import returned_tensors, run_model
-from kernel_contract.core.held import held_tensors, value_digest
+from kernel_contract.core.held import State, held_tensors, value_digest
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.tensors import dtype_name, leaves, same_bits, seed_everything, set_math_policy
 from kernel_contract.runner import triton_gpu, tuning
@@ -53,6 +53,7 @@ class Host:
         self._arena: Arena | None = None
         self._models: dict[int, Any] = {}
         self._as_built: dict[int, dict[str, torch.Tensor]] = {}  # The tensors of each model that are overwritten.
+        self._states: dict[int, State] = {}
         self._kept_inputs: list[Any] | None = None
         self._earlier = EarlierResults()
         self.shared_limit = triton_gpu.shared_limit() if on_gpu else compiler.SHARED_LIMIT
@@ -90,6 +91,7 @@ class Host:
 
     def load(self, request: protocol.Load) -> Reply:
         self._models.clear()
+        self._states.clear()
         self._by_address = bool(_TAKES_ADDRESSES.search(request.source))
         self._path.write_text(request.source, encoding="utf-8")  # triton.jit reads its source from a file.
         spec = importlib.util.spec_from_file_location(MODULE, self._path)
@@ -115,6 +117,7 @@ class Host:
                 model.to(request.dtype)
             if not request.training:
                 model.eval()
+        self._states[request.model] = State(model, request.state)
         if request.compile:
             torch.compiler.reset()
             model = torch.compile(model)
@@ -128,13 +131,15 @@ class Host:
         return Reply(held=held)
 
     def assign(self, request: protocol.Assign) -> Reply:
-        held = dict(held_tensors(self._models[request.model]))
+        self._states[request.model].rewind()
+        held = dict(held_tensors(model := self._models[request.model]))
         with torch.no_grad():
             for name, values in self._as_built.pop(request.model, {}).items():
                 held[name].copy_(values)
             self._as_built[request.model] = {part.name: held[part.name].clone() for part, _ in request.values}
             for part, slot in request.values:
                 part.write(held[part.name], self._view(slot))
+        self._states[request.model] = State(model, request.state)
         self._synchronize()
         return Reply()
 
@@ -146,6 +151,7 @@ class Host:
 
     def call(self, request: protocol.Call) -> Reply:
         model, cotangents = self._models[request.model], self._view(request.cotangents)
+        self._states[request.model].rewind()
         inputs = self._kept_inputs or self._view(request.inputs)
         if self._kept_inputs:  # The judge has written to them, and PyTorch counts a user's writes.
             torch.autograd.graph.increment_version(leaves(inputs))
@@ -239,6 +245,8 @@ class Host:
         for inputs, cotangents, targets in self._view(request.calls):
             timed = (run_model, [model, inputs, cotangents]) if cotangents else (model, inputs)
             self.launches.reset(tune=True)
+            if request.rewind:
+                self._states[request.model].rewind()
             with torch.no_grad(), self._extensions.recording():
                 elapsed, result = self._stopwatch.time(*timed)
                 outputs = result.tensors if cotangents else returned_tensors(result)

@@ -55,6 +55,7 @@ class Build:
     compile: bool = False
     entry: str | None = None  # Another class than the one that was loaded.
     list_tensors: bool = False
+    state: tuple[str, ...] = ()  # The tensors that a call updates. They are put back before the next.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Assign:
 
     model: int
     values: list[tuple[Part, Slot]]
+    state: tuple[str, ...] = ()  # As for a Build.
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Time:
     model: int
     calls: list[tuple[list[Any], list[Slot | None], list[Slot]]]  # Inputs, cotangents and outputs.
     tf32: bool
+    rewind: bool = False  # Put the state back before each call, which the judge's clock would otherwise charge for.
     takes_turns: bool = False  # It only warms up, so it says when it compiles.
 
 

@@ -50,9 +50,17 @@ def _rescales(x: torch.Tensor, source: torch.Tensor) -> bool:
     return bool(torch.stack([x.float().reshape(-1), source.float().reshape(-1)]).corrcoef()[0, 1].abs() > 0.999)
 
 
-def _other_constant(name: str, x: torch.Tensor, values: str) -> torch.Tensor:
-    """A mask, lengths or positions that `get_inputs` always makes the same, with other values from their range."""
-    if _binary(x) and (x.dtype == torch.bool or x.is_floating_point() or _MASK.search(name)):
+def _is_mask(name: str, x: torch.Tensor) -> bool:
+    return _binary(x) and bool(x.dtype == torch.bool or x.is_floating_point() or _MASK.search(name))
+
+
+def _counts_up(x: torch.Tensor) -> bool:
+    return not x.is_floating_point() and x.shape[-1] > 2 and bool((x.diff() == 1).all())
+
+
+def _without_pattern(name: str, x: torch.Tensor, values: str) -> torch.Tensor:
+    """A mask, lengths or positions that `get_inputs` makes in one pattern, with other values from their range."""
+    if _is_mask(name, x):
         if values in _ENDS:
             return torch.full_like(x, values == "highest")
         return (x.bool() ^ (torch.rand(x.shape, device=x.device) < 0.3)).to(x.dtype)
@@ -83,7 +91,13 @@ class Inputs:
         self._finite = [i for i in self._free if bool(own[i].float().isfinite().all())]
         self._discrete = [i for i in tensors if i not in self._free and own[i].dim()]
         self._kept = [i for i in tensors if i not in self._free and not _same(own[i], redrawn[i])]
-        self._constant = [i for i in self._discrete if i not in self._kept and _same(own[i], reseeded[i])]
+        self._patterned = [
+            i
+            for i in self._discrete
+            if (i not in self._kept and _same(own[i], reseeded[i]))
+            or _counts_up(own[i])
+            or (_is_mask(self.names[i], own[i]) and (own[i].dtype == torch.bool or "mask" in self.names[i]))
+        ]
         self.has_integers = bool(self._discrete)
         self.tensor_names = tuple(self.names[i] for i in tensors)
         fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
@@ -132,10 +146,10 @@ class Inputs:
         for index in self._direct:
             flat[index] = flat[index].clone()
             refill(flat[index])
-        self._adjust(flat, probe, dtype)
         if self._kept:
             own, _ = self._call(probe.shape, seed, end=end)
             flat = [own[index] if index in self._kept else x for index, x in enumerate(flat)]
+        self._adjust(flat, probe, dtype)
         for index, (low, high) in self._bounds.items():
             flat[index] = flat[index].clamp(low, high)
         if probe.dtype:
@@ -158,8 +172,8 @@ class Inputs:
                     flat[index].random_(-1, 2).exp2_()
                 else:
                     distributions.kinks(flat[index], self.thresholds)
-        for index in self._constant if probe.values in ("varied", *_ENDS) else ():
-            flat[index] = _other_constant(self.names[index], flat[index], probe.values)
+        for index in self._patterned if probe.values in ("varied", *_ENDS) else ():
+            flat[index] = _without_pattern(self.names[index], flat[index], probe.values)
         for name, value in probe.scalars:
             if name in self.names:
                 old = flat[self.names.index(name)]
@@ -175,8 +189,8 @@ class Inputs:
         for index in tensors if probe.earlier_in is None else [tensors[probe.earlier_in]]:
             if probe.earlier == "nudged":
                 others[index] = _with_swaps(flat[index]) if index in self._free else flat[index]
-            elif index in self._constant:
-                others[index] = _other_constant(self.names[index], flat[index], "varied")
+            elif index in self._patterned:
+                others[index] = _without_pattern(self.names[index], flat[index], "varied")
             flat[index] = torch.empty_like(flat[index]).copy_(others[index])
         return list(tree_unflatten(flat, structure))
 

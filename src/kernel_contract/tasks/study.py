@@ -9,7 +9,7 @@ import torch
 
 from kernel_contract.core.calls import run_model, walk
 from kernel_contract.core.errors import RandomReference, Unscorable
-from kernel_contract.core.held import held_tensors
+from kernel_contract.core.held import State, held_tensors
 from kernel_contract.core.plan import Traits
 from kernel_contract.core.tensors import leaves, same_bits, seed_everything
 from kernel_contract.numerics.traits import Survey
@@ -28,6 +28,7 @@ class Study:
     written: tuple[int, ...]  # Among the input tensors, those that it changes.
     shared: tuple[int, ...]  # Among the outputs, those that are views of its inputs or of what it holds.
     state: tuple[str, ...]  # The buffers that it updates.
+    remembers: bool  # Its outputs depend on them.
     buffers: frozenset[str]  # Those, and all others that are no constants.
     has_weights: bool
 
@@ -67,7 +68,11 @@ def study(build: Callable[[int], Any], draw: Callable[[], list[Any]]) -> Study:
     model = build(0)
     at_start, stored = _buffers(model), model.state_dict().keys()
 
-    def run(seed: int) -> list[torch.Tensor]:
+    start = State(model, at_start.keys() & stored)
+
+    def run(seed: int, *, afresh: bool = True) -> list[torch.Tensor]:
+        if afresh:
+            start.rewind()
         inputs = draw()
         seed_everything(seed)
         return [y.clone() for y in run_model(model, inputs).outputs]
@@ -79,6 +84,7 @@ def study(build: Callable[[int], Any], draw: Callable[[], list[Any]]) -> Study:
             raise RandomReference(
                 "the problem's reference gives different results for the same inputs, even in eval mode"
             )
+    start.rewind()
     arguments, before = draw(), _buffers(model) if not training else at_start
     inputs = leaves(arguments)
     versions = [tensor._version for tensor in inputs]
@@ -95,6 +101,7 @@ def study(build: Callable[[int], Any], draw: Callable[[], list[Any]]) -> Study:
     tables = at_start.keys() - {*placeholders, *state} - {name for name in at_start if "num_batches" in name}
     drawn = _differing(at_start, _buffers(build(1))) if tables else []
     buffers = frozenset((*state, *placeholders, *drawn))
+    remembers = bool(state) and not all(map(same_bits, run(1, afresh=False), run(1)))
     return Study(
         training=training,
         traits=survey.traits,
@@ -106,6 +113,7 @@ def study(build: Callable[[int], Any], draw: Callable[[], list[Any]]) -> Study:
         written=tuple(place for place, x in enumerate(inputs) if x._version != versions[place]),
         shared=tuple(place for place, y in enumerate(outputs.values()) if y.untyped_storage().data_ptr() in borrowed),
         state=state,
+        remembers=remembers,
         buffers=buffers,
         has_weights=bool(buffers) or any(True for _ in model.parameters()),
     )

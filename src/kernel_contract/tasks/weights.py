@@ -35,14 +35,15 @@ class Weights:
             self._latest.clear()
             generator = torch.Generator(next(iter(self.own.values())).device).manual_seed(self._seed)
             self._latest[kind] = {
-                name: _other(x, kind, name in self._parameters, generator) if x.is_floating_point() else x
-                for name, x in self.own.items()
+                name: _other(x, kind, name in self._parameters, generator) for name, x in self.own.items()
             }
         return self._latest[kind]
 
 
 def _other(own: torch.Tensor, kind: Parameters, learned: bool, generator: torch.Generator) -> torch.Tensor:
-    """A buffer keeps its sign, since it may be a variance."""
+    """A buffer keeps its sign, since it may be a variance. Of the integers, only a counter has a safe other value."""
+    if not own.is_floating_point():
+        return own + 1 if own.numel() == 1 and own.dtype != torch.bool and not learned else own
 
     def uniform(low: float, high: float) -> torch.Tensor:
         return torch.empty_like(own, dtype=torch.float32).uniform_(low, high, generator=generator)
@@ -56,6 +57,8 @@ def _other(own: torch.Tensor, kind: Parameters, learned: bool, generator: torch.
         new *= uniform(5, 8) if own.numel() < _FEW else uniform(-3, 3).exp2_()
         if learned and own.numel() >= _FEW:
             new.masked_fill_(uniform(0, 1) < 1 / 16, 0)
+    if kind == "tiny" and learned and own.dtype != torch.float16:
+        new *= 2.0**-20
     if kind == "negated" and learned:
         new = -new
     return (new.bfloat16() if kind == "coarse" else new).to(own.dtype)
