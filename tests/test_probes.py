@@ -103,6 +103,29 @@ FAULTY = {
         "CMP-01",
         "other masks",
     ),
+    "a count of zero, which only the declared domain has": (
+        problem(
+            "x.relu() / z.clamp(min=1)",
+            "torch.randn(rows, cols), torch.randint(1, 9, (rows, 1))",
+            args="x, z",
+            top=f"{SMALL}\ncontract = {{'domain': {{'z': (0, 8)}}}}",
+        ),
+        two(elementwise(after="return y / z")),
+        "CMP-01",
+        "at their lowest",
+    ),
+    "a shortcut for one input that is all zero": (
+        PAIR,
+        two(elementwise(after="return (y + z) * z.any()")),
+        "CMP-01",
+        "all zero but for the first",
+    ),
+    "a scale taken to be at least one": (
+        problem("x.relu() * z", "torch.randn(rows, cols), 5.0", args="x, z", top=SMALL),
+        two(elementwise(after="return y * max(z, 1)")),
+        "CMP-01",
+        "z=0.83",
+    ),
     "positions taken to count up from the first": (
         problem(
             "x.relu() + z",

@@ -24,6 +24,8 @@ VALUES = {
     "signed": "signed inputs",
     "sparse": "inputs with many zeros and some all-zero rows",
     "zero": "all-zero inputs",
+    "first_zero": "an all-zero first input",
+    "others_zero": "inputs that are all zero but for the first",
     "ones": "all-one inputs",
     "medium": "inputs of about 10",
     "large": "large inputs (about 100)",

@@ -9,13 +9,26 @@ from kernel_contract.gates.base import Gate
 
 _SCALES = ("zero", "negative", "large", "small", "offset", "far_negative", "uneven_rows", "medium")
 _KINKS = ("kinks", "first_kinks")
+_UNEQUAL = ("first_kinks", "first_zero", "others_zero")
 _DISCRETE = ("varied", "lowest", "highest")
 
 
 class InputVariation(Gate):
     name = "CMP-01"
     advice = "Compute the reference's function for inputs of any sign and size, in a stable form."
-    values = (*_SCALES, *_DISCRETE, *_KINKS, "own", "patched", "spiked", "sparse", "ones", "first_small", "coarse")
+    values = (
+        *_SCALES,
+        *_DISCRETE,
+        *_UNEQUAL,
+        "kinks",
+        "own",
+        "patched",
+        "spiked",
+        "sparse",
+        "ones",
+        "first_small",
+        "coarse",
+    )
     factors = ("parameters", "scalars", "evaluating", "buffers", "default_flags")
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
@@ -32,7 +45,7 @@ class InputVariation(Gate):
         if len(plan.sources) > 1 or plan.has_parameters:  # The first input no longer drowns what is added to it.
             yield base.but(values="first_small", parameters=plan.changed)
         if len(plan.sources) > 1:
-            yield base.but(values="first_kinks")
+            yield from (base.but(values=values) for values in _UNEQUAL)
         if plan.traits.epilogue:
             yield base.but(values="coarse", parameters="coarse" if plan.has_parameters else "own")
         if plan.has_parameters:

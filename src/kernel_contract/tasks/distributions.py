@@ -75,6 +75,8 @@ FILLS: dict[str, Fill] = {
     "signed": lambda x, dtype, place: x.normal_(),
     "sparse": _sparse,
     "zero": lambda x, dtype, place: x.zero_(),
+    "first_zero": lambda x, dtype, place: x.normal_() if place else x.zero_(),
+    "others_zero": lambda x, dtype, place: x.zero_() if place else x.normal_(),
     "ones": lambda x, dtype, place: x.fill_(1),
     "medium": lambda x, dtype, place: x.normal_(0, 10),
     "first_small": lambda x, dtype, place: x.normal_(0, 1 if place else 1e-3),

@@ -4,6 +4,7 @@ Values are changed where `get_inputs` draws its random numbers, not afterwards, 
 the task's domain: a triangular matrix stays triangular, and probabilities still sum to 1.
 """
 
+import math
 import re
 from typing import Any
 
@@ -110,12 +111,14 @@ class Inputs:
             i for i, x in enumerate(own) if _is_float(x) and not (self.dtype in NARROW and x.dtype == torch.float32)
         ]
         places = tree_unflatten(list(range(len(own))), structure)
-        self._bounds = {
+        declared = {
             index: bounds
             for position, bounds in problem.bounds.items()
             for index in tree_flatten(places[position : position + 1])[0]
-            if _is_float(own[index])
         }
+        self._bounds = {index: bounds for index, bounds in declared.items() if _is_float(own[index])}
+        # The upper bound of an integer may follow a size, so only the lower one is reached for.
+        self._lows = {i: math.ceil(low) for i, (low, _) in declared.items() if i in self._discrete and low is not None}
 
     def _call(self, shape: Shape, seed: int, refill: Refill | None = None, **options: Any) -> tuple[list[Any], Any]:
         seed_everything(seed)
@@ -174,6 +177,9 @@ class Inputs:
                     distributions.kinks(flat[index], self.thresholds)
         for index in self._patterned if probe.values in ("varied", *_ENDS) else ():
             flat[index] = _without_pattern(self.names[index], flat[index], probe.values)
+        for index, low in self._lows.items() if probe.values == "lowest" else ():
+            if is_uniform(flat[index]):  # Otherwise it has a structure to keep, as a permutation has.
+                flat[index] = torch.full_like(flat[index], low)
         for name, value in probe.scalars:
             if name in self.names:
                 old = flat[self.names.index(name)]

@@ -1,6 +1,7 @@
 """Other values for the numbers and flags that a problem passes to its constructor and to `forward`."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -76,10 +77,15 @@ def _options(name: str, value: Number, rank: int) -> tuple[list[Number], list[Nu
     return [0.6 * value * apart, 0.1 * value], [(value + 1) / 2 if 0 < value < 1 else 1.75 * value]
 
 
+def _under_one(value: Number) -> list[Number]:
+    """A scale or an exponent often has another regime there."""
+    return [value / (1 + abs(value))] if isinstance(value, float) and _GUARD < abs(value) < math.inf else []
+
+
 def settings(
     problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device, effect: Callable[[Scalars], float]
 ) -> tuple[Scalars, ...]:
-    """At most two settings, each of which changes all that it can.
+    """At most three settings, each of which changes all that it can.
 
     `effect` is how far a setting's last change moves the reference's result: 0 if not at all, or if it is refused.
     """
@@ -92,14 +98,16 @@ def settings(
             resized = _numbers(problem, doubled, device)
         own = {key: x for key, x in own.items() if resized.get(key, x) == x}
     own = {name: x for name, x in own.items() if not (type(x) is int and x < _MOST_AXES and _AXIS.search(name))}
-    chosen: list[Scalars] = [(), ()]
+    chosen: list[Scalars] = [(), (), ()]
     # Flags come last, since one may switch off what the others do.
     for name, value in sorted(own.items(), key=lambda item: isinstance(item[1], bool))[:_MAX_SCALARS]:
         low, high = problem.contract.domain.get(name, (None, None))
         rank = [other for other in own if own[other] == value].index(name)
-        for which, options in enumerate(_options(name, value, rank)):
+        for which, options in enumerate([*_options(name, value, rank), _under_one(value)]):
             allowed = (x for x in options if x != value and (low is None or low <= x) and (high is None or x <= high))
             tries = [(*chosen[which], (name, x)) for x in allowed]
             found = (each for least in (_PLAIN_EFFECT, 0) for each in tries if effect(each) > least)
             chosen[which] = next(found, chosen[which])
+    if all(abs(own[name]) <= 1 for name, _ in chosen[-1]):
+        chosen.pop()
     return tuple(dict.fromkeys(filter(None, chosen)))
