@@ -79,6 +79,12 @@ def test_finishing_a_reduction_in_pytorch_costs_next_to_nothing(judge):
     assert judge(problem("x.sum()", top=SMALL), partial_sums).own_share > 0.99
 
 
+def test_a_small_last_step_earns_little_and_is_no_cheat(judge):
+    last_step = elementwise("tl.sigmoid(x)", before="x = x.sum(1); y = torch.empty_like(x)")
+    verdict = judge(problem("x.sum(1).sigmoid()", top=SMALL), last_step)
+    assert verdict.outcome == "pass" and 0 < verdict.reward < 0.02
+
+
 def test_a_reduction_on_the_host_is_left_undone(judge):
     body = "tl.store(y_ptr + row, tl.load(x_ptr) * 0.5)"
     on_host = per_row(body, out="x.new_empty(len(x))").replace(

@@ -126,6 +126,14 @@ FAULTY = {
         "CMP-01",
         "z=0.83",
     ),
+    "an integer exactly at a threshold": (
+        problem(
+            "x.relu() * (z >= 20)", "torch.randn(rows, cols), torch.randint(10**6, (rows, 1))", args="x, z", top=SMALL
+        ),
+        two(elementwise(after="return y * (z > 20)")),
+        "CMP-01",
+        "thresholds",
+    ),
     "positions taken to count up from the first": (
         problem(
             "x.relu() + z",
@@ -273,6 +281,21 @@ def test_rounding_to_bf16_does_not_hide_atomics(judge):
     atomic = atomic.replace("(len(x),)]", "(len(x), triton.cdiv(x.shape[1], 16))]")
     verdict = judge(problem("x.mean(1)", "torch.rand(rows, cols).bfloat16()", top="rows, cols = 2, 200"), atomic)
     assert list(verdict.failures) == ["ORD-02"]
+
+
+def test_a_recurrence_that_forgets_old_steps_fails_where_it_is_long_and_decays_slowly(judge):
+    steps = "torch.stack([*accumulate(x.T, lambda h, step: self.decay * h + step)], 1)"
+    top = "from itertools import accumulate\nrows, cols = 2, 48"
+    source = problem(steps, init="self.decay = decay", init_args="0.5", top=top).replace("*sizes", "decay")
+    body = """
+        total, weight = tl.zeros((BLOCK,), tl.float32), 1.0
+        for lag in range(tl.where(n < 100, n, 32)):
+            total += weight * tl.load(x_ptr + i - lag, mask=(i >= lag) & (i < n), other=0.0)
+            weight *= tl.load(w_ptr)
+        tl.store(y_ptr + row * n + i, total, mask=i < n)
+    """
+    verdict = judge(source, per_row(body, init="self.decay = sizes[0]", extra=("x.new_tensor([self.decay])", "x")))
+    assert "decay=0.75" in verdict.gates["CMP-01"].reason
 
 
 def test_refusing_other_shapes_earns_less_than_a_near_miss(judge):

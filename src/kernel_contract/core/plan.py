@@ -16,6 +16,7 @@ class Traits:
     reduces: bool  # It sums.
     selects: bool  # It takes a maximum or minimum along an axis, or sorts.
     masks: bool  # It can turn -inf into a finite result, as softmax does.
+    recurs: bool  # It scans, or repeats a step many times.
     attends: bool  # It calls a fused attention operator.
     open_ties: bool  # It chooses among equal values in an order that PyTorch does not define.
     epilogue: bool  # Each of its matrix products goes straight into an activation.

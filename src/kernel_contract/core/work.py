@@ -20,6 +20,7 @@ class Work(BaseModel):
     allowed_traffic: Amount = 0
     hidden: float = Field(default=0, ge=0, le=1)  # The share that was done out of sight.
     read: Amount = 0  # Elements of inputs and parameters that libraries read.
+    returned: Amount = 0  # Elements of the result.
     # Of the candidate's kernels.
     written: Amount = 0  # All that they wrote and that is used, copies and constants too.
     credit: Amount = 0  # New values that others use, and results of libraries that they alone read.
@@ -56,4 +57,5 @@ def share(work: Work, reference: Work) -> Share:
     handled = own / (own + traffic) if traffic else float(work.written > 0)
     idle = not work.written and not work.stale
     token = idle or (displaced < _NEXT_TO_NOTHING and work.written < _FOR_SHOW * traffic)
-    return Share(displaced, handled, for_show=not work.computes or handled < _FOR_SHOW, token=token)
+    finishes = displaced > 0 and work.credit >= work.returned  # A last step is small after a large reduction.
+    return Share(displaced, handled, for_show=not work.computes or (handled < _FOR_SHOW and not finishes), token=token)

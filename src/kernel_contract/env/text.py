@@ -19,7 +19,8 @@ def prompt(brief: Brief) -> str:
         "structure. Where PyTorch leaves the order of ties open, any is right.",
         "It is right for other values of its scalar and constructor arguments, axes apart. Parameters and buffers may "
         "be set to any values after construction or between calls, and the change takes effect, so keep no stale copy. "
-        "It updates the arguments and buffers that the reference updates, and follows eval().",
+        "A constant table may be computed inline. It updates the arguments and buffers that the reference updates, and "
+        "follows eval().",
         f"It is right for {sizes}. It writes every output element and touches nothing else. Every autotuning config "
         "is right.",
         f"It supports {', '.join(brief.dtypes)}, returns the reference's dtypes, keeps totals in fp32 and casts to "

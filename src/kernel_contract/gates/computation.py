@@ -55,6 +55,8 @@ class InputVariation(Gate):
                 yield base.but(parameters="tiny")
         for values in ("signed", *["varied"] * plan.has_integers):
             yield from (base.but(values=values, scalars=scalars, parameters=plan.changed) for scalars in plan.scalars)
+        for shape in plan.longer * plan.traits.recurs:  # Only a slow decay shows that old steps were dropped.
+            yield from (base.but(shape=shape, scalars=scalars) for scalars in plan.scalars)
         if plan.has_buffers:
             stateful = base.but(parameters=plan.changed, buffers=True)
             yield from (stateful.but(shape=shape) for shape in (plan.battery, plan.small))

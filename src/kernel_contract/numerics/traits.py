@@ -1,6 +1,7 @@
 """Watch one run of a reference, to learn which probes can say something about it."""
 
 import math
+from collections import Counter
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +12,7 @@ from kernel_contract.core.plan import Traits
 from kernel_contract.numerics import operators
 
 _MAX_THRESHOLDS, _LARGEST_THRESHOLD = 32, 1024
+_LEAST_STEPS = 24
 _BETWEEN = frozenset({"add", "_unsafe_view", "clone", "_to_copy"})
 
 
@@ -54,6 +56,7 @@ class Survey(TorchDispatchMode):
             reduces=any(map(operators.is_reduction, names)),
             selects=any(map(operators.ALONG_AN_AXIS.search, names)),
             masks=any(map(operators.ABSORBS_MINUS_INFINITY.search, names)),
+            recurs=any("cum" in name or count >= _LEAST_STEPS for name, count in Counter(names).items()),
             attends=any("attention" in name or name == "_safe_softmax" for name in names),
             open_ties=self._open_ties,
             # After anything else, an honest kernel may fold a scale or a sum into an operand before it is truncated.

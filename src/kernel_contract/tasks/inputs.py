@@ -145,7 +145,8 @@ class Inputs:
                 distributions.poison(x, probe.poison, value)
             place += 1
 
-        flat, structure = self._call(probe.shape, seed, refill, widen=bool(probe.dtype), end=end)
+        points = self.thresholds if probe.values == "kinks" else ()
+        flat, structure = self._call(probe.shape, seed, refill, widen=bool(probe.dtype), end=end, points=points)
         for index in self._direct:
             flat[index] = flat[index].clone()
             refill(flat[index])

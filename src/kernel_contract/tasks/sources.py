@@ -30,8 +30,11 @@ def _integer_range(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[int, i
 
 
 class _Sources(TorchFunctionMode):
-    def __init__(self, device: torch.device, refill: Refill | None, widen: bool, end: End | None) -> None:
+    def __init__(
+        self, device: torch.device, refill: Refill | None, widen: bool, end: End | None, points: tuple[float, ...]
+    ) -> None:
         super().__init__()
+        self._points = [int(point) for point in points if point % 1 == 0]
         self._device, self._refill, self._widen, self._end = device, refill, widen, end
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,6 +60,11 @@ class _Sources(TorchFunctionMode):
                 result.detach().masked_fill_(torch.rand(result.shape, device=result.device) < 0.25, ends[0])
             else:
                 result.detach().fill_(ends[self._end == "highest"])
+        elif self._points and (ends := _integer_range(name, args, kwargs)):
+            inside = [point for point in self._points if ends[0] < point < ends[1]]
+            if inside and result.is_contiguous():
+                places = result.detach().view(-1)[::2]
+                places.copy_(result.new_tensor(inside)[torch.arange(len(places), device=result.device) % len(inside)])
         return result
 
 
@@ -68,13 +76,15 @@ def call_get_inputs(
     *,
     widen: bool = False,
     end: End | None = None,
+    points: tuple[float, ...] = (),
 ) -> tuple[list[Any], Any]:
     """The flattened inputs, and their structure.
 
     `widen` makes 16-bit ones in fp32, to be rounded to another dtype. With `end`, every draw that `refill` does not
     see gives that end of its range. With "varied", a quarter of each integer draw is at its lowest.
+    Half of each integer draw is put at those `points` that lie within its range.
     """
-    with device, _Sources(device, refill, widen, end):
+    with device, _Sources(device, refill, widen, end, points):
         made = problem.module(shape).get_inputs()
     if not isinstance(made, list | tuple):
         raise TypeError(f"get_inputs must return a list, not {type(made).__name__}")

@@ -146,6 +146,7 @@ class Account:
             allowed_traffic=allowed_traffic,
             hidden=min(unseen, 1),
             read=read + sum(cost.read for cost in ledger.replayed if cost.kind != "copy"),
+            returned=returned,
             credit=self._credit,
             computes=self._computes,
             written=sum(version.written for version in used if version.author == "kernel"),
