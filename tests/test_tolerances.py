@@ -112,26 +112,38 @@ def test_infinity_is_a_rounding_error_only_at_the_top_of_the_range(value, accept
     assert (case.compare([got]) is None) == accepted
 
 
-def attention(q, k, *, slip=False, cast=torch.float32, shift=True, padding=-torch.inf):
-    scores = (q.to(cast).float()[:, None] * k).sum(-1) * 0.3
-    scores = torch.nn.functional.pad(scores, (0, 1), value=padding)
-    top = scores.amax(1, keepdim=True) * shift
-    seen = scores.nextafter(scores + scores.abs()) if slip else scores
-    return ((seen - top).exp() / (scores - top).exp().sum(1, keepdim=True))[:, :-1]
+SCORES = problem(
+    "(q @ k.T * 0.3).softmax(1)", "torch.randn(m, d), torch.randn(n, d)", args="q, k", top="m, n, d = 16, 3, 13"
+)
+
+
+def test_a_score_may_slip_by_one_rounding_between_its_weight_and_their_total():
+    task = Task(Problem("p.py", SCORES.replace("16, 3, 13", "8, 1, 13")), torch.device("cpu"), "contract")
+    case = Oracle(task, 0, tf32=False).case(Probe((), "far_negative"))
+    q, k = case.given.inputs
+    scores = (q[:, None] * k).sum(-1) * 0.3
+    top = scores.amax(1, keepdim=True)
+    weights = (scores.nextafter(2 * scores) - top).exp() / (scores - top).exp().sum(1, keepdim=True)
+    assert case.compare([weights]) is None
+    assert case.compare([weights * 1.3]) is not None
 
 
 @pytest.mark.parametrize(
-    ("values", "form", "right"),
+    ("q", "top", "failures"),
     [
-        ("far_negative", {"slip": True}, True),
-        ("huge_positive", {"slip": True}, True),
-        ("huge", {"padding": -1e9}, False),
-        ("large", {"shift": False}, False),
-        ("first_huge", {"cast": torch.float16}, False),
+        ("q", "(tl.max(dots) * 0.3).to(tl.float64)", []),
+        ("q", "tl.maximum(tl.max(exact), -1e9)", ["PRC-01"]),
+        ("q.half().float()", "tl.max(exact)", ["PRC-01"]),
     ],
+    ids=["a scale fused into the subtraction", "a finite lowest score", "a cast to fp16"],
 )
-def test_a_score_may_slip_by_one_rounding_between_its_weight_and_their_total(values, form, right):
-    forward, inputs = "((q[:, None] * k).sum(-1) * 0.3).softmax(1)", "torch.randn(m, d), torch.randn(n, d)"
-    source = problem(forward, inputs, args="q, k", top="m, n, d = 64, 2, 13")
-    case = Oracle(Task(Problem("p.py", source), torch.device("cpu"), "contract"), 0, tf32=False).case(Probe((), values))
-    assert (case.compare([attention(*case.given.inputs, **form)]) is None) == right
+def test_huge_scores_may_overflow_by_rounding_alone(judge, q, top, failures):
+    body = f"""
+        dots = tl.load(x_ptr + i, mask=i < n, other=-float("inf"))
+        exact = dots.to(tl.float64) * tl.full((), 0.3, tl.float32).to(tl.float64)
+        weights = tl.exp((exact - {top}).to(tl.float32))
+        tl.store(y_ptr + row * n + i, weights / tl.sum(weights), mask=i < n)
+    """
+    candidate = per_row(body).replace("(self, x):", f"(self, q, k):\n        x = {q} @ k.T")
+    verdict = judge(SCORES, candidate)
+    assert (verdict.outcome == "pass", list(verdict.failures)) == (not failures, failures), verdict.reason

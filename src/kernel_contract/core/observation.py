@@ -53,6 +53,7 @@ class Observation:
     vacuous: bool = False  # The probe is dropped because the reference's result holds nothing to judge.
     crash: str | None = None
     mismatch: Mismatch | None = None
+    overflowed: bool = False  # A softmax did, on scores at which a right kernel's may. It is no mismatch.
     wrong_dtype: str | None = None
     changed_input: bool = False
     unrepeatable: str | None = None

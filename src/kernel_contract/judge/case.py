@@ -140,10 +140,12 @@ class Case:
                 found, version = Deviation.measure(got, centre), honest.version
             if (excess := tolerance.excess(found)) is None:
                 return None
-            if honest.may_overflow and not self.probe.poison and found.rms == torch.inf:
-                return None
         assert excess
         return self._explain(place, got, worst_element(got, centre, excess), excess.ratio)
+
+    def may_be_overflow(self, mismatch: Mismatch) -> bool:
+        """Whether a right kernel's softmax could give it, by rounding a huge score."""
+        return mismatch.kind == "not_finite" and not self.probe.poison and self._honest.may_overflow
 
     @cached_property
     def _honest(self) -> HonestRuns:

@@ -165,7 +165,12 @@ class Observer:
             seen = replace(seen, loose_pass=comparable and case.allclose(called.outputs))
             if probe.trial and seen.loose_pass:
                 return seen
-        seen = replace(seen, mismatch=case.compare(called.outputs))
+        if (mismatch := case.compare(called.outputs)) and case.may_be_overflow(mismatch):
+            # Rounding overflows at either sign. A finite stand-in for -inf fails only under negative scores.
+            positive = probe.but(values="huge_positive")
+            if probe == positive or self.observe(positive).overflowed:
+                return replace(seen, overflowed=True)
+        seen = replace(seen, mismatch=mismatch)
         return self._repeated(seen, case, model, called) if probe.repeats > 1 and not seen.mismatch else seen
 
     def _repeated(self, seen: Observation, case: Case, model: Model, called: Called) -> Observation:

@@ -39,14 +39,15 @@ def forward_kernel(Q, K, V, Y, LSE, length, scale, D: tl.constexpr, BLOCK_M: tl.
 
 @triton.jit
 def query_backward_kernel(
-    Q, K, V, DY, LSE, DELTA, DQ, length, scale, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+    Q, K, V, DY, LSE, DELTA, Y, DQ, length, scale, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ):
     head, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_M
     rows, features = first + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, D)
     at, real = (head * length + rows) * D + features, rows < length
     q, dy = tl.load(Q + at, mask=real, other=0.0), tl.load(DY + at, mask=real, other=0.0)
     lse = tl.load(LSE + head * length + rows, mask=real, other=0.0)
-    delta = tl.load(DELTA + head * length + rows, mask=real, other=0.0)
+    delta = tl.sum(tl.load(Y + at, mask=real, other=0.0).to(tl.float32) * dy.to(tl.float32), 1)[:, None]
+    tl.store(DELTA + head * length + rows, delta, mask=real)
     dq = tl.zeros((BLOCK_M, D), tl.float32)
     for start in range(0, first + BLOCK_M, BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
@@ -97,10 +98,10 @@ class CausalAttention(torch.autograd.Function):
         q, k, v, y, lse = ctx.saved_tensors
         batch, heads, length, size = q.shape
         dy = dy.contiguous()
-        given = q, k, v, dy, lse, (y.float() * dy.float()).sum(-1)
+        given = q, k, v, dy, lse, torch.empty_like(lse)
         sizes = length, size**-0.5, size, BLOCK_M, BLOCK_N
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-        query_backward_kernel[batch * heads, triton.cdiv(length, BLOCK_M)](*given, dq, *sizes)
+        query_backward_kernel[batch * heads, triton.cdiv(length, BLOCK_M)](*given, y, dq, *sizes)
         key_backward_kernel[batch * heads, triton.cdiv(length, BLOCK_N)](*given, dk, dv, *sizes)
         return dq, dk, dv
 
