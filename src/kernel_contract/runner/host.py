@@ -52,7 +52,7 @@ class Host:
         self._path = scratch / f"{MODULE}.py"
         self._arena: Arena | None = None
         self._models: dict[int, Any] = {}
-        self._as_built: dict[int, dict[str, torch.Tensor]] = {}  # The tensors of each model that are overwritten.
+        self._as_built: dict[int, State] = {}  # The tensors of each model that are overwritten.
         self._states: dict[int, State] = {}
         self._kept_inputs: list[Any] | None = None
         self._earlier = EarlierResults()
@@ -131,12 +131,11 @@ class Host:
         return Reply(held=held)
 
     def assign(self, request: protocol.Assign) -> Reply:
-        self._states[request.model].rewind()
+        if earlier := self._as_built.get(request.model):
+            earlier.rewind()
         held = dict(held_tensors(model := self._models[request.model]))
+        self._as_built[request.model] = State(model, (part.name for part, _ in request.values))
         with torch.no_grad():
-            for name, values in self._as_built.pop(request.model, {}).items():
-                held[name].copy_(values)
-            self._as_built[request.model] = {part.name: held[part.name].clone() for part, _ in request.values}
             for part, slot in request.values:
                 part.write(held[part.name], self._view(slot))
         self._states[request.model] = State(model, request.state)

@@ -109,8 +109,10 @@ SUBNORMAL = ("subnormal", "subnormal_first")
 def scale(values: str, dtype: torch.dtype, place: int) -> float:
     """Probes of range scale the inputs after the task has made them."""
     half = dtype == torch.float16
-    if values == "huge" or (values == "first_huge" and place == 0):
-        return 2.0**10 if half else 2.0**20 if values == "huge" else 2.0**16
+    if values == "huge":
+        return 2.0**10 if half else 2.0**20
+    if values == "first_huge" and place == 0:
+        return 2.0**10 if half else 2.0**16
     if values in ("huge_positive", "huge_negative"):
         return 2.0**15 if half else 2.0**32
     if values == "tiny":

@@ -97,7 +97,7 @@ class Inputs:
             for i in self._discrete
             if (i not in self._kept and _same(own[i], reseeded[i]))
             or _counts_up(own[i])
-            or (_is_mask(self.names[i], own[i]) and (own[i].dtype == torch.bool or "mask" in self.names[i]))
+            or (_binary(own[i]) and (own[i].dtype == torch.bool or "mask" in self.names[i]))
         ]
         self.has_integers = bool(self._discrete)
         self.tensor_names = tuple(self.names[i] for i in tensors)

@@ -125,7 +125,7 @@ class Ledger:
             self._wait()
             self.opaque |= arguments is None
             tensors = leaves([x if isinstance(x, torch.Tensor) else getattr(x, "base", x) for x in arguments or ()])
-            handed = [(self._settle(x, printed=True), x.numel()) for x in tensors if _followed(x)]
+            handed = [(self._settle(x, printed=not self.by_address), x.numel()) for x in tensors if _followed(x)]
             if arguments is None or self.by_address:
                 live = [each for each in self._tracked.values() if (storage := each.storage()) and storage.nbytes()]
                 handed = [(self._refresh(each, "hidden"), each.version.size) for each in live]
