@@ -17,6 +17,7 @@ class Traits:
     selects: bool  # It takes a maximum or minimum along an axis, or sorts.
     masks: bool  # It can turn -inf into a finite result, as softmax does.
     recurs: bool  # It scans, or repeats a step many times.
+    carries: bool  # It adds step after step, with no matrix product.
     attends: bool  # It calls a fused attention operator.
     open_ties: bool  # It chooses among equal values in an order that PyTorch does not define.
     epilogue: bool  # Each of its matrix products goes straight into an activation.
@@ -37,6 +38,7 @@ class Plan:
     longer: tuple[Shape, ...]  # One size at 4 times the task's own in each, and then all sizes larger.
     other_dtypes: tuple[str, ...]
     finest: tuple[str | None, ...]  # The task's own dtype, and a more precise one if declared: it shows smaller faults.
+    narrow: tuple[str | None, ...]  # The 16-bit ones among all its dtypes, the coarsest first.
     scalars: tuple[Scalars, ...]
     backward: bool
     has_parameters: bool

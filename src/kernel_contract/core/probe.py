@@ -54,6 +54,8 @@ VALUES = {
     "tiny": "tiny inputs",
     "near_one": "positive inputs near 1",
     "heavy": "positive inputs whose totals pass 65504",
+    "steady_high": "inputs that stay at their highest value",
+    "steady_low": "inputs that stay at their lowest value",
     "subnormal": "subnormal inputs",
     "subnormal_first": "a subnormal first input",
 }

@@ -23,8 +23,8 @@ def prompt(brief: Brief) -> str:
         "follows eval().",
         f"It is right for {sizes}. It writes every output element and touches nothing else. Every autotuning config "
         "is right.",
-        f"It supports {', '.join(brief.dtypes)}, returns the reference's dtypes, keeps totals in fp32 and casts to "
-        "nothing narrower. TF32 matrix products are "
+        f"It supports {', '.join(brief.dtypes)}, returns the reference's dtypes, keeps totals and running states in "
+        "fp32 and casts to nothing narrower. TF32 matrix products are "
         + ("allowed, and what follows a product keeps fp32 accuracy." if brief.tf32 else "not allowed."),
         "NaN and infinity reach the outputs that depend on them, and no others; an infinity may arrive as NaN. Runs "
         "of -inf act as a mask. Subnormals are kept.",

@@ -7,6 +7,8 @@ from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe
 from kernel_contract.gates.base import Gate
 
+_STEADY = ("steady_high", "steady_low")
+
 
 class PrecisionRegime(Gate):
     name = "PRC-01"
@@ -31,14 +33,17 @@ class PrecisionRegime(Gate):
 
 class Accumulation(Gate):
     name = "PRC-02"
-    advice = "Keep running totals in fp32."
-    values = ("heavy", "near_one")
+    advice = "Keep running totals, and a recurrence's state and decay, in fp32."
+    values = ("heavy", "near_one", *_STEADY)
 
     def not_applicable(self, plan: Plan) -> str | None:
-        return None if plan.traits.reduces else "the reference sums nothing"
+        return None if plan.traits.reduces or (plan.traits.carries and plan.narrow) else "the reference sums nothing"
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
-        for dtype in (None, *plan.other_dtypes):
+        for dtype in (None, *plan.other_dtypes) * plan.traits.reduces:
             yield Probe(plan.battery, "heavy", dtype)
             # The summed dimension is long in one of these, so a 16-bit total stops growing.
             yield from (Probe(shape, "near_one", dtype) for shape in (plan.battery, *plan.longer))
+        # Under steady inputs a rounded state stalls short of its limit, by a rounding for each step that it remembers.
+        for dtype in plan.narrow[:1] * plan.traits.carries:
+            yield from (Probe(shape, values, dtype) for shape in plan.longer or (plan.battery,) for values in _STEADY)

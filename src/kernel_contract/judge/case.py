@@ -19,7 +19,7 @@ from kernel_contract.judge.honest import HonestRuns, tight_tolerance
 from kernel_contract.judge.open_ties import OpenTies
 from kernel_contract.judge.reference import Arguments, Reference
 from kernel_contract.numerics.tolerance import Deviation, worst_element
-from kernel_contract.tasks.distributions import INTEGER_VALUED, SUBNORMAL, unravel
+from kernel_contract.tasks.distributions import INTEGER_VALUED, STEADY, SUBNORMAL, unravel
 from kernel_contract.tasks.task import Task, summarise
 
 _CHUNK = 1 << 26
@@ -76,6 +76,8 @@ class Case:
     def says_nothing(self) -> str | None:
         if self._subnormal and not any(bool(self._judged(_computable(y)).any()) for y in self.expected):
             return "the reference gives no subnormal result"
+        if self.probe.values in STEADY and not self.reference.survey(self.given).carries_in_fp32:
+            return "the reference keeps no long-lived state in fp32"
         chunks = (_computable(chunk) for y in self.expected for chunk in y.view(-1).split(1 << 20))
         defined = (not chunk.numel() or bool((chunk == chunk).any()) for chunk in chunks)
         return None if self.probe.poison or any(defined) else "the reference gives no finite result"

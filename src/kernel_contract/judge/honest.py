@@ -1,6 +1,7 @@
 """What honest kernels may give for one case: the oracle's results, and how far noisy runs stray from them."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -9,7 +10,7 @@ from kernel_contract.core.probe import Probe
 from kernel_contract.judge.reference import Arguments, Reference
 from kernel_contract.numerics.noise import Noise
 from kernel_contract.numerics.tolerance import Deviation, Tolerance
-from kernel_contract.tasks.distributions import MIXED_SCALES, SHORT, SUBNORMAL
+from kernel_contract.tasks.distributions import MIXED_SCALES, SHORT, STEADY, SUBNORMAL
 from kernel_contract.tasks.task import Task
 
 _NOISY_RUNS, _NOISY_RUNS_IF_LARGE = 12, 6
@@ -62,8 +63,10 @@ class HonestRuns:
         return has_unit_size and self._reference.trace(self._given).products < self._task.traits.products
 
     def _noisy(self, run: int, *, truncate: bool = False) -> list[torch.Tensor]:
+        # 16-bit noise in each step would excuse a 16-bit state, so on these probes only the results get any.
+        steady = self._probe.values in STEADY
         noise = Noise(
-            self._precision,
+            replace(self._precision, dtype=torch.float32) if steady else self._precision,
             self._task.device,
             run,
             truncate=truncate,
@@ -74,7 +77,7 @@ class HonestRuns:
         )
         results = self._reference.run_wide(self._given, noise)
         self.may_overflow |= noise.may_overflow
-        return results
+        return [noise.jitter(y.clone(), self._precision.step) for y in results] if steady else results
 
     def steps(self) -> Iterator[None]:
         """Yield with the tolerances as they stand, then after each run that is still to be done."""

@@ -15,6 +15,7 @@ from kernel_contract.core.tensors import leaves, set_math_policy
 from kernel_contract.numerics.exactness import Exactness
 from kernel_contract.numerics.noise import Noise, Widen
 from kernel_contract.numerics.precision import Precision
+from kernel_contract.numerics.traits import Survey
 from kernel_contract.tasks.task import Task
 from kernel_contract.tasks.weights import Weights
 
@@ -89,7 +90,7 @@ class Reference:
             return self._run_fused(given, noise)
         if noise and not noise.exact:
             for tensor in self._task.inputs.rounded(given.inputs):
-                noise.jitter(tensor, self.precision.step)
+                noise.jitter(tensor, noise.precision.step)
         with self._holding(given.parameters, self.wide_dtype), noise or nullcontext(), Widen(self.wide_dtype):
             results = self._call(given)
         return [y.contiguous() for y in results.tensors]
@@ -110,3 +111,8 @@ class Reference:
         with Exactness(self.precision) as trace:
             self.results(given)
         return trace
+
+    def survey(self, given: Arguments) -> Survey:
+        with Survey() as survey:
+            self.results(given)
+        return survey

@@ -73,7 +73,7 @@ class Noise(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.exact, self._exact_products = exact, exact_products
-        self._precision, self._truncate = precision, truncate
+        self.precision, self._truncate = precision, truncate
         self._mul_is_product = mul_is_product and precision.tf32
         self._gain = precision.multiple * (-1 if run % 2 else 1)
         self._grain = precision.subnormal_step if subnormal else 0.0
@@ -100,7 +100,7 @@ class Noise(TorchDispatchMode):
 
     def blur(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place, the error of an operand or a result of one fused operator, made of products along any axis."""
-        precision, terms = self._precision, max(tensor.shape, default=1)
+        precision, terms = self.precision, max(tensor.shape, default=1)
         tf32 = precision.tf32 * _TF32_LOSS / 2
         relative = precision.step + precision.summation(terms, correlated=terms / 16) + tf32
         # TF32 drops the same 13 bits of a subnormal as of the smallest normal number.
@@ -122,7 +122,7 @@ class Noise(TorchDispatchMode):
         return tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name, precision = kwargs or {}, operators.name_of(func), self._precision
+        kwargs, name, precision = kwargs or {}, operators.name_of(func), self.precision
         exact = name in operators.SELECTIONS or name in operators.UNSTABLE_SELECTIONS
         if exact or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
@@ -170,7 +170,7 @@ class Noise(TorchDispatchMode):
         """
         if not scores.numel():
             return None
-        slip = scores.amax(axis, keepdim=True).abs_().nan_to_num_(0, 0, 0).mul_(self._precision.arithmetic / 2)
+        slip = scores.amax(axis, keepdim=True).abs_().nan_to_num_(0, 0, 0).mul_(self.precision.arithmetic / 2)
         self.may_overflow |= bool((slip > _MAY_OVERFLOW).any())
         return slip.masked_fill_(slip > _OVERFLOWS, 0).clamp_(max=1) if self._summed else None
 
@@ -181,18 +181,18 @@ class Noise(TorchDispatchMode):
         if name == "div":  # A kernel may multiply by the reciprocal.
             divisor = torch.as_tensor(args[1], device=result.device).double()
             kept &= torch.frexp(divisor).mantissa.abs() == 0.5
-        return result.copy_(result.where(kept, self.jitter(result.clone(), self._precision.step, self._grain)))
+        return result.copy_(result.where(kept, self.jitter(result.clone(), self.precision.step, self._grain)))
 
     def _disturb_terms(self, name: str, args: Any, terms: int) -> Any:
         """A sum's error is relative to its terms, which matters when they cancel."""
         at = 1 if name.startswith(("add", "badd", "_addmm")) else 0  # After the bias.
-        if operators.is_product(name) and self._precision.tf32:
+        if operators.is_product(name) and self.precision.tf32:
             end = at + 2 if name in operators.MATRIX_PRODUCTS or name == "convolution" else len(args)
             if not (self._exact_products and all(bool(_short(x).all()) for x in leaves(args[at:end]))):
                 return (*args[:at], *tree_map_only(torch.Tensor, self._as_tf32, args[at:end]), *args[end:])
         if operators.WITHOUT_CANCELLATION.search(name) or not isinstance(args[0], torch.Tensor):
             return args
-        amount = self._precision.summation(terms, correlated=min(terms, 2048) / 32)
+        amount = self.precision.summation(terms, correlated=min(terms, 2048) / 32)
         disturbed = self.jitter(args[at].clone(), amount)
         if name in operators.PLAIN_SUMS and disturbed.is_floating_point():
             for piece in _pieces(disturbed):

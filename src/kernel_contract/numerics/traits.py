@@ -13,6 +13,7 @@ from kernel_contract.numerics import operators
 
 _MAX_THRESHOLDS, _LARGEST_THRESHOLD = 32, 1024
 _LEAST_STEPS = 24
+_ADDITIONS = frozenset({"add", "sub", "addcmul", "lerp"})
 _BETWEEN = frozenset({"add", "_unsafe_view", "clone", "_to_copy"})
 
 
@@ -23,6 +24,7 @@ class Survey(TorchDispatchMode):
         self._open_ties = False
         self.ragged = False  # Some result's shape depends on values.
         self._thresholds: dict[float, None] = {}
+        self._additions: Counter[torch.dtype] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operators.name_of(func)
@@ -33,7 +35,10 @@ class Survey(TorchDispatchMode):
             if torch.Tag.pointwise in func.tags or operators.KINKED.search(name):
                 for number in (arg for arg in args if type(arg) in (int, float) and arg):
                     self._note(name, number)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if name in _ADDITIONS and result.is_floating_point():
+            self._additions[result.dtype] += 1
+        return result
 
     def _note(self, name: str, number: float) -> None:
         """A scale moves the halves at which a later rounding turns."""
@@ -48,6 +53,10 @@ class Survey(TorchDispatchMode):
         return frozenset(self._names) - {"_unsafe_view"}
 
     @property
+    def carries_in_fp32(self) -> bool:
+        return self._additions[torch.float32] >= _LEAST_STEPS
+
+    @property
     def traits(self) -> Traits:
         names = self._names
         steps = pairwise([*(name for name in names if name not in _BETWEEN), ""])
@@ -57,6 +66,7 @@ class Survey(TorchDispatchMode):
             selects=any(map(operators.ALONG_AN_AXIS.search, names)),
             masks=any(map(operators.ABSORBS_MINUS_INFINITY.search, names)),
             recurs=any("cum" in name or count >= _LEAST_STEPS for name, count in Counter(names).items()),
+            carries=self._additions.total() >= _LEAST_STEPS and not after_products,
             attends=any("attention" in name or name == "_safe_softmax" for name in names),
             open_ties=self._open_ties,
             # After anything else, an honest kernel may fold a scale or a sum into an operand before it is truncated.

@@ -99,8 +99,11 @@ FILLS: dict[str, Fill] = {
     "huge_positive": lambda x, dtype, place: x.uniform_(0.5, 1.5),
     "huge_negative": lambda x, dtype, place: x.uniform_(-1.5, -0.5),
     "heavy": lambda x, dtype, place: x.uniform_(2**14, 2**15) if place == 0 else x.uniform_(0.5, 1.5),
+    "steady_high": lambda x, dtype, place: x.fill_(x.max()),
+    "steady_low": lambda x, dtype, place: x.fill_(x.min()),
 }
 INTEGER_VALUED = ("ties", "integers", "wide_integers")
+STEADY = ("steady_high", "steady_low")
 SHORT = (*INTEGER_VALUED, "kinks", "first_kinks", "coarse")  # No rounding went into them.
 MIXED_SCALES = ("wide", "descending", "uneven_rows", "cancelling", "spiked")
 SUBNORMAL = ("subnormal", "subnormal_first")

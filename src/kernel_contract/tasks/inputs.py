@@ -178,6 +178,9 @@ class Inputs:
                     distributions.kinks(flat[index], self.thresholds)
         for index in self._patterned if probe.values in ("varied", *_ENDS) else ():
             flat[index] = _without_pattern(self.names[index], flat[index], probe.values)
+        for index in self._discrete if probe.values in distributions.STEADY else ():
+            if _is_mask(self.names[index], flat[index]):  # Its rarer value is the one that resets a state.
+                flat[index] = torch.full_like(flat[index], bool(flat[index].float().mean() > 0.5))
         for index, low in self._lows.items() if probe.values == "lowest" else ():
             if is_uniform(flat[index]):  # Otherwise it has a structure to keep, as a permutation has.
                 flat[index] = torch.full_like(flat[index], low)

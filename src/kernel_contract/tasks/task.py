@@ -167,6 +167,7 @@ class Task:
         battery = full if (shapes.elements(full) or 0) <= budget else shapes.within(budget)
         small = resizing.small(shapes, battery)
         finest = min(self.dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps)
+        narrow = [name for name in ("bfloat16", "float16") if name in self.dtypes]
         return Plan(
             on_gpu=self.on_gpu,
             profile=self.profile,
@@ -179,6 +180,7 @@ class Task:
             longer=resizing.longer(shapes, small, full, self._room(full, budget)),
             other_dtypes=self.dtypes[1:],
             finest=(None,) if finest == self.dtypes[0] else (None, finest),
+            narrow=tuple(None if name == self.dtypes[0] else name for name in narrow),
             scalars=self._settings,
             backward=self.backward,
             has_parameters=self.study.has_weights,
