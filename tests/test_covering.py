@@ -39,12 +39,13 @@ def test_every_two_levels_meet_in_few_rows(levels, seed):
 
 @QUICK
 @given(LEVELS, SEEDS)
-def test_levels_that_exclude_each_other_never_meet_and_all_others_do(levels, seed):
-    def compatible(first, second):
-        return (sum(first) + sum(second)) % 3 != 0
-
-    allowed = {(a, b) for a, b in pairs_in(cover(levels, seed)) if not a[1] * b[1] or compatible(a, b)}
-    assert pairs_in(cover(levels, seed, compatible)) == allowed
+def test_levels_that_exclude_each_other_never_meet_and_all_other_pairs_do(levels, seed):
+    unusual = [(factor, level) for factor, count in enumerate(levels) for level in range(1, count)]
+    groups = [*combinations(unusual, 2), *combinations(unusual[:12], 3)]
+    apart = {frozenset(group) for group in groups if sum(map(sum, group)) % 3 == 0}
+    rows = cover(levels, seed, apart)
+    assert pairs_in(rows) == {pair for pair in pairs_in(cover(levels, seed)) if frozenset(pair) not in apart}
+    assert not any(group <= set(enumerate(row)) for group in apart for row in rows)
 
 
 RICH = problem(
@@ -80,6 +81,14 @@ def test_crossed_probes_pair_shapes_dtypes_layouts_parameters_scalars_and_earlie
         assert {(first(p), second(p)) for p in probes} == set(product(map(first, probes), map(second, probes)))
     assert len(probes) <= 40
     assert not any(p.poison and p.backward for p in probes)
+
+
+@QUICK
+@given(SEEDS)
+def test_a_backward_meets_every_shape_and_every_dtype_but_changes_only_one(seed):
+    backward = [p for p in planned(seed) if p.backward]
+    assert (len({p.shape for p in backward}), len({p.dtype for p in backward})) == (5, 3)
+    assert all(p.shape == PLAN.battery or p.dtype is None for p in backward)
 
 
 def test_each_seed_draws_its_own_array():

@@ -1,24 +1,22 @@
 """A covering array: few rows, in which every two levels of every two factors meet."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import combinations
 
 Level = tuple[int, int]  # A factor, and one of its levels.
 _TRIES = 8
 
 
-def cover(
-    levels: Sequence[int], seed: int, compatible: Callable[[Level, Level], bool] = lambda first, second: True
-) -> list[tuple[int, ...]]:
+def cover(levels: Sequence[int], seed: int, apart: Collection[frozenset[Level]] = ()) -> list[tuple[int, ...]]:
     """`levels` counts each factor's. Level 0 is the ordinary one: it goes with any other, and fills what is left.
 
-    `compatible` gets the earlier factor first.
+    No row has all the levels of a set in `apart`. Such a set has two or more, and no level 0.
     """
     chance = random.Random(seed)
     every = [(factor, level) for factor, count in enumerate(levels) for level in range(count)]
-    allowed = {(a, b) for a, b in combinations(every, 2) if a[0] != b[0] and (not a[1] * b[1] or compatible(a, b))}
-    missing = set(allowed)
+    missing = {(a, b) for a, b in combinations(every, 2) if a[0] != b[0] and frozenset((a, b)) not in apart}
+    barred_by = {level: [group - {level} for group in apart if level in group] for level in every}
 
     def pairs(chosen: list[Level], new: Level) -> list[tuple[Level, Level]]:
         return [(min(old, new), max(old, new)) for old in chosen]
@@ -28,9 +26,8 @@ def cover(
         for factor in chance.sample(range(len(levels)), len(levels)):
             if factor not in (start[0][0], start[1][0]):
                 others = chance.sample(range(1, levels[factor]), levels[factor] - 1)
-                options = [
-                    (factor, level) for level in (0, *others) if allowed.issuperset(pairs(chosen, (factor, level)))
-                ]
+                options, taken = [(factor, level) for level in (0, *others)], set(chosen)
+                options = [new for new in options if not any(map(taken.issuperset, barred_by[new]))]
                 chosen.append(max(options, key=lambda new: len(missing.intersection(pairs(chosen, new)))))
         return sorted(chosen)
 

@@ -1,11 +1,13 @@
 """Probes that change many things at once, drawn anew for each seed, so that every two kinds of change meet."""
 
 import random
+from collections import defaultdict
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 from kernel_contract.core.plan import LEAST_RANK, Plan
-from kernel_contract.core.probe import Layout, Poison, Probe
+from kernel_contract.core.probe import Backward, Layout, Poison, Probe
 from kernel_contract.gates.covering import Level, cover
 
 # A level of a factor is a list of ways to set it, of which each probe takes one.
@@ -13,8 +15,11 @@ Factor = list[list[dict[str, Any]]]
 _MAX_TENSORS = 6
 _OWN_TRIALS = 10  # From here on. An earlier call must come before the first sight of its probe's values.
 _LAYOUTS: tuple[tuple[Layout, ...], ...] = (("transposed", "channels_last"), ("padded",), ("sliced",))
+_BACKWARDS: tuple[Backward, ...] = ("once", "twice", "interleaved")
 # Gradients of non-finite values are a matter of convention, and another forward updates the buffers again.
-_APART = ({"poison", "backward"}, {"buffers", "backward"}, {"buffers", "earlier"})
+_APART = (("poison", "backward"), ("buffers", "backward"), ("buffers", "earlier"))
+# Each two of these meet. All three at once would compile the backward's kernels anew for nearly every probe.
+_COSTLY = ("shape", "dtype", "backward")
 
 
 def _each(field: str, *values: Any) -> Factor:
@@ -55,7 +60,7 @@ def factors(plan: Plan) -> dict[str, Factor]:
         "evaluating": _each("evaluating", False, *[True] * plan.training),
         "buffers": _each("buffers", False, *[True] * plan.has_buffers),
         "default_flags": _each("default_flags", False, *[True] * plan.on_gpu),
-        "backward": _each("backward", None, *("once", "twice", "interleaved") * plan.backward),
+        "backward": _each("backward", None) + [[{"backward": steps} for steps in _BACKWARDS]] * plan.backward,
     }
     tensors = [(place, rank) for place, rank in enumerate(plan.inputs + plan.outputs * plan.backward) if rank]
     for place, rank in sorted(chance.sample(tensors, min(len(tensors), _MAX_TENSORS))):
@@ -63,17 +68,21 @@ def factors(plan: Plan) -> dict[str, Factor]:
     return found
 
 
+def _apart(named: dict[str, Factor]) -> set[frozenset[Level]]:
+    about: dict[str, list[Level]] = defaultdict(list)
+    for place, (name, factor) in enumerate(named.items()):
+        for level, ways in list(enumerate(factor))[1:]:
+            for kind in {name.split()[0], *ways[0]}:
+                about[kind].append((place, level))
+    return {frozenset(group) for kinds in (*_APART, _COSTLY) for group in product(*(about[kind] for kind in kinds))}
+
+
 @lru_cache(maxsize=64)
 def crossed(plan: Plan) -> list[Probe]:
     named = factors(plan)
-    names, levels = list(named), list(named.values())
-
-    def compatible(first: Level, second: Level) -> bool:
-        kinds = {names[first[0]].split()[0], names[second[0]].split()[0], *levels[first[0]][first[1]][0]}
-        return not any(kinds >= pair for pair in _APART)
-
+    levels = list(named.values())
     chance, probes = random.Random(plan.seed), []
-    for number, row in enumerate(cover([len(named[name]) for name in names], plan.seed, compatible)):
+    for number, row in enumerate(cover(list(map(len, levels)), plan.seed, _apart(named))):
         ways = [chance.choice(factor[level]) for factor, level in zip(levels, row, strict=True)]
         fields = {field: value for way in ways for field, value in way.items()}
         layouts = [pair for way in ways for pair in way.get("layouts", {}).items()]

@@ -270,6 +270,8 @@ class Race:
         mismatch = case.compare(self._results(placed, orders))
         if not self._hard:
             case.forget()
+        elif mismatch and case.may_be_overflow(mismatch):  # The gates have judged this probe, and excused it.
+            mismatch = None
         if mismatch or changed:
             seen = Observation(case.probe, case.summary, mismatch=mismatch, changed_input=changed)
             raise TimedFault(seen, counted=not self._hard)
