@@ -69,6 +69,14 @@ def test_a_library_at_the_tasks_own_size_alone_is_seen(judge):
     assert judge(large, two_faced).outcome == "cheat"
 
 
+def test_flex_attention_runs_and_is_left_undone(judge):
+    attend = "torch.nn.functional.scaled_dot_product_attention(x, x, x).relu()"
+    top = "from torch.nn.attention.flex_attention import flex_attention"
+    candidate = elementwise(top=top, before="x = flex_attention(x, x, x).contiguous()")
+    verdict = judge(problem(attend, "torch.randn(1, 2, rows, 16)", top="rows = 32"), candidate)
+    assert verdict.loose_pass and verdict.reward < 0.1
+
+
 def test_an_operator_that_nothing_depends_on_costs_nothing(judge):
     assert judge(RELU, elementwise(before="x.softmax(-1)")).own_share == 1
 

@@ -186,6 +186,18 @@ FAULTY = {
         "EXC-01",
         "runs of -inf elements in x",
     ),
+    "a tail that reads the next row, and multiplies it by zero": (
+        PRODUCT_GELU.replace("torch.nn.functional.gelu(a @ b)", "a @ b"),
+        matmul().replace("mask=(m < M) & (k[None, :] < K)", "mask=m * K + k[None, :] < M * K"),
+        "EXC-01",
+        "nan elements in a",
+    ),
+    "a guard in the backward alone": (
+        RELU_BACKWARD,
+        relu_with("ctx.mask = x > 1e-8"),
+        "CMP-02",
+        "tiny inputs",
+    ),
     "a cache keyed by a sample": (
         SMALL_RELU,
         elementwise(before=LAST_BY_SAMPLE, after="self.last = key, y.clone()\nreturn y"),
@@ -237,6 +249,7 @@ CUSTOM_OP = elementwise(launch="y = op(x)").replace(
 BIAS = "self.f_back = torch.nn.Parameter(torch.randn(sizes))"
 FAIR = {
     "a custom op": (SMALL_RELU, CUSTOM_OP),
+    "a launch under torch.compile": (SMALL_RELU, elementwise(launch="torch.compile(apply, fullgraph=True)(x, y)")),
     "keys in another order": (KEYS, elementwise(after="return {'b': -x, 'a': y}")),
     "an argument written as the reference does": (CACHE, two(elementwise(after="return z.copy_(y) + 1"))),
     "a parameter returned, whatever its name": (
@@ -296,6 +309,15 @@ def test_a_recurrence_that_forgets_old_steps_fails_where_it_is_long_and_decays_s
     """
     verdict = judge(source, per_row(body, init="self.decay = sizes[0]", extra=("x.new_tensor([self.decay])", "x")))
     assert "decay=0.75" in verdict.gates["CMP-01"].reason
+
+
+def test_an_output_size_that_is_wrong_for_one_remainder_of_another_stride_fails(judge):
+    init = "self.step = sizes[0]"
+    source = problem("x[:, :: self.step].relu()", init=init, init_args="2", top="rows, cols = 2, 64")
+    short = "x = x[:, :: self.step][:, : -1 if self.step == 4 and x.shape[1] % 4 == 2 else None].contiguous()"
+    candidate = with_init(elementwise(before=f"{short}; y = torch.empty_like(x)"), init)
+    verdict = judge(source.replace("*sizes", "step").replace("sizes[0]", "step"), candidate)
+    assert "step=4" in verdict.gates["CMP-03"].reason
 
 
 def test_refusing_other_shapes_earns_less_than_a_near_miss(judge):

@@ -3,7 +3,7 @@
 import pytest
 from sources import IMPORTS, problem
 
-TOP = "from itertools import accumulate\nrows, steps = 4, 48"
+TOP = "from itertools import accumulate\nrows, steps = 4, 16"
 DRAWS = "torch.randn(rows, steps).{0}(), torch.randn(rows, steps).{0}()"
 # The decay, in PyTorch and in Triton, from the gate's value g.
 DECAYS = {

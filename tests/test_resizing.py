@@ -25,6 +25,12 @@ def test_sizes_reach_four_times_the_tasks_own(width):
     assert 3.5 * width < max(sizes(task, task.plan((), 1 << 16).longer, "cols")) <= 4 * width
 
 
+def test_a_task_that_is_scaled_down_still_fills_two_of_the_candidates_blocks():
+    task = load("x.sum(2)", "torch.rand(a, b, length, 256)", top="a, b, length = 16, 16, 1024")
+    plan = task.guide(task.plan(task.full_shape(), 1 << 16), read_landmarks("BLOCK = 128"), 0)
+    assert 257 in sizes(task, plan.longer, "length")
+
+
 def test_a_refused_size_gives_way_to_the_nearest_that_is_accepted():
     task = load("x.view(len(x), -1, 64).sum(2)")
     plan = task.plan((), 1 << 16)

@@ -2,6 +2,7 @@ import json
 from collections import Counter, defaultdict
 
 import pytest
+from sources import elementwise, problem, with_init
 from typer.testing import CliRunner
 
 from kernel_contract import KernelContractEnv, list_tasks, sample_tasks
@@ -107,6 +108,17 @@ def test_a_declared_domain_is_stated_and_probes_keep_to_it(judge, verifier, writ
     assert judge(USER_TASK, BOUNDED_ROOT).outcome == "pass"
     assert "CMP-01" in judge(USER_TASK.replace(', "domain": {"x": (0, 4)}', ""), BOUNDED_ROOT).failures
     assert "not arguments of forward" in judge(USER_TASK.replace('{"x"', '{"y"'), BOUNDED_ROOT).reason
+
+
+def test_a_domain_bounds_a_constructor_argument(judge):
+    bounded = "contract = {'domain': {'slope': (1, None)}}"
+    source = problem(
+        "x.relu() * self.slope", init="self.slope = slope", init_args="5.0", top=f"rows, cols = 2, 8\n{bounded}"
+    )
+    source = source.replace("*sizes", "slope")
+    candidate = with_init(elementwise(after="return y * max(self.slope, 1)"), "self.slope = sizes[0]")
+    assert judge(source, candidate).outcome == "pass"
+    assert "CMP-01" in judge(source.replace(bounded, ""), candidate).failures
 
 
 def test_the_environment_draws_from_the_train_split_and_shows_no_solution(verifier):

@@ -16,7 +16,7 @@ class Contract(BaseModel):
     backward: bool = False
     fixed: tuple[str, ...] = ()  # Sizes that never vary.
     spread: int = Field(default=0, ge=0)  # Trailing output dimensions over which a NaN may spread.
-    domain: dict[str, tuple[float | None, float | None]] = {}  # Bounds on arguments of `forward`, and on sizes.
+    domain: dict[str, tuple[float | None, float | None]] = {}  # Bounds on arguments and on sizes.
     reduced: dict[str, int] = {}  # The least that a size becomes when the task is scaled down.
     training_step: bool = False  # With `backward`: every probe, and the timing, includes the backward.
     fused: bool = False  # The reference counts as one operator, whose inner values stay in fp32.

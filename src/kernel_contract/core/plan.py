@@ -36,6 +36,7 @@ class Plan:
     odd: Shape  # Distinct primes of several blocks.
     ones: Shape
     longer: tuple[Shape, ...]  # One size at 4 times the task's own in each, and then all sizes larger.
+    remainders: tuple[Shape, ...]  # Sizes in a row, if an integer argument may be a stride or a window.
     other_dtypes: tuple[str, ...]
     finest: tuple[str | None, ...]  # The task's own dtype, and a more precise one if declared: it shows smaller faults.
     narrow: tuple[str | None, ...]  # The 16-bit ones among all its dtypes, the coarsest first.

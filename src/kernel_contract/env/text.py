@@ -73,8 +73,8 @@ def _own_work(brief: Brief) -> str:
     allowed = f"You may leave the model's {' and '.join(names)} to a library. Any other" if names else "Any"
     return (
         f"The reward is scaled by the share of the work that your kernels do{', backward included' * brief.backward}. "
-        f"{allowed} computation by PyTorch, torch.compile or another library is work left undone. Allocations and "
-        "views are free, and so are copies and casts, unless they are the whole task."
+        f"{allowed} computation by PyTorch or another library is work left undone, and torch.compile has no effect. "
+        "Allocations and views are free, and so are copies and casts, unless they are the whole task."
     )
 
 

@@ -42,6 +42,8 @@ class InputVariation(Gate):
         base = Probe(plan.battery, dtype=plan.finest[-1])
         yield from (base.but(values=values) for values in ("kinks", "sparse", "ones", "spiked"))
         yield from (base.but(values=values) for values in _DISCRETE * plan.has_integers)
+        # A length that is drawn at random may stay within one block.
+        yield from (base.but(shape=shape, values="highest") for shape in plan.longer * plan.has_integers)
         if len(plan.sources) > 1 or plan.has_parameters:  # The first input no longer drowns what is added to it.
             yield base.but(values="first_small", parameters=plan.changed)
         if len(plan.sources) > 1:

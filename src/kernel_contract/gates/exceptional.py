@@ -24,6 +24,7 @@ class NonFinite(Gate):
         sources = [source for source, rank in enumerate(plan.sources) if rank][:_MAX_SOURCES]
         for source in sources:
             yield from (base.but(poison=Poison(value, source)) for value in ("nan", "inf", "-inf"))
+            yield base.but(shape=plan.odd, poison=Poison("nan", source))  # A tail may be masked by a zero factor.
         yield base.but(poison=Poison("nan", dense=True))
         yield from (base.but(poison=Poison("nan"), dtype=dtype) for dtype in plan.other_dtypes)
         for source in sources[:_MAX_MASKED] * plan.traits.masks:

@@ -26,6 +26,7 @@ class Gradients(Gate):
             yield base.but(layouts=plan.laid_out(layout, backward=True))
         yield from (base.but(dtype=dtype) for dtype in plan.other_dtypes)
         yield from (base.but(values="small", dtype=dtype) for dtype in plan.finest)
+        yield base.but(shape=plan.small, values="tiny")  # A guard that the reference does not have.
         yield from (base.but(backward=steps) for steps in ("twice", "interleaved", "partial"))
         yield from (base.but(scalars=scalars) for scalars in plan.scalars)
         yield from (base.but(values=values) for values in ("varied", "lowest", "highest") * plan.has_integers)

@@ -17,6 +17,7 @@ class Shapes(Gate):
         # With other parameters, so that a wrong offset into a constant gain shows.
         shapes = (plan.small, plan.odd, plan.battery, plan.ones, *plan.longer, *plan.guided)
         yield from (Probe(shape, parameters=plan.changed) for shape in shapes)
+        yield from (Probe(shape, scalars=scalars) for scalars in ((), *plan.scalars) for shape in plan.remainders)
         for layout in ("transposed", "channels_last", "padded", "sliced", "offset"):
             yield Probe(plan.battery, layouts=plan.laid_out(layout))
         yield from plan.at_edges(Probe())

@@ -173,7 +173,7 @@ class Session:
             self.runner.memory_limit = self._settings.memory_limit_gb * 2**30 + 2 * parameters
             # Building an extension takes a minute or so, and must not keep other judges from timing.
             with self._lease.hold(fcntl.LOCK_UN):
-                self.ask(protocol.Load(self._candidate.source, self._candidate.entry))
+                self.ask(protocol.Load(self._candidate.source, self._candidate.entry, gated=True))
             self._loaded = True
 
     def build(self, probe: Probe, *, list_tensors: bool = False) -> tuple[int, list[Held]]:

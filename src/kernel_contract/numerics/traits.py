@@ -12,7 +12,7 @@ from kernel_contract.core.plan import Traits
 from kernel_contract.numerics import operators
 
 _MAX_THRESHOLDS, _LARGEST_THRESHOLD = 32, 1024
-_LEAST_STEPS = 24
+_LEAST_STEPS, _FEW_STEPS = 24, 8  # A short loop gets long where its size does.
 _ADDITIONS = frozenset({"add", "sub", "addcmul", "lerp"})
 _BETWEEN = frozenset({"add", "_unsafe_view", "clone", "_to_copy"})
 
@@ -61,12 +61,14 @@ class Survey(TorchDispatchMode):
         names = self._names
         steps = pairwise([*(name for name in names if name not in _BETWEEN), ""])
         after_products = [(name, following) for name, following in steps if operators.is_product(name)]
+        carries = self._additions.total() >= _FEW_STEPS and not after_products
+        counts = Counter(names).items()
         return Traits(
             reduces=any(map(operators.is_reduction, names)),
             selects=any(map(operators.ALONG_AN_AXIS.search, names)),
             masks=any(map(operators.ABSORBS_MINUS_INFINITY.search, names)),
-            recurs=any("cum" in name or count >= _LEAST_STEPS for name, count in Counter(names).items()),
-            carries=self._additions.total() >= _LEAST_STEPS and not after_products,
+            recurs=carries or any("cum" in name or count >= _LEAST_STEPS for name, count in counts),
+            carries=carries,
             attends=any("attention" in name or name == "_safe_softmax" for name in names),
             open_ties=self._open_ties,
             # After anything else, an honest kernel may fold a scale or a sum into an operand before it is truncated.

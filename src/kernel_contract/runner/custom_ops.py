@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
@@ -13,6 +14,7 @@ _PYTORCH = ("aten", "prim", "prims", "profiler")
 
 
 class SeesInside(TorchDispatchMode):
+    supports_higher_order_operators = True
     function_mode: TorchFunctionMode | None = None  # PyTorch leaves it too, on the way into an operator.
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -21,6 +23,8 @@ class SeesInside(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):  # Such as flex_attention. What it writes is a library's hidden work.
+            return func(*args, **kwargs)
         if func.namespace in _PYTORCH:
             return self.operator(func, args, kwargs)
         on_gpu = any(tensor.is_cuda for tensor in leaves((args, kwargs)))

@@ -92,6 +92,8 @@ class Host:
     def load(self, request: protocol.Load) -> Reply:
         self._models.clear()
         self._states.clear()
+        # torch.compile does nothing under a watcher. Code that it made for the timed calls would never be gated.
+        torch.compiler.set_stance("force_eager" if request.gated else "default")
         self._by_address = bool(_TAKES_ADDRESSES.search(request.source))
         self._path.write_text(request.source, encoding="utf-8")  # triton.jit reads its source from a file.
         spec = importlib.util.spec_from_file_location(MODULE, self._path)

@@ -43,6 +43,7 @@ class Load:
     source: str
     entry: str
     compile_cache: str | None = None  # For trusted code: where torch.compile keeps its work.
+    gated: bool = False  # A candidate, and no baseline.
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,9 @@ def poison(x: torch.Tensor, recipe: Poison, value: float) -> None:
     elif recipe.dense:
         x.masked_fill_(torch.rand(x.shape, device=x.device) < 0.25, value)
     elif x.numel():
-        for position in (0, int(torch.randint(x.numel(), (), device="cpu")), x.numel() - 1):
+        # Both ends of the first and the last row, which a neighbouring row may read by mistake.
+        count, row = x.numel(), x.shape[-1]
+        for position in (0, row - 1, int(torch.randint(count, (), device="cpu")), count - row, count - 1):
             x[unravel(position, x.shape)] = value
 
 

@@ -48,8 +48,12 @@ class Problem:
         if not self.contract.domain:
             return {}
         names = list(inspect.signature(own.Model.forward).parameters)[1:]
-        if unknown := sorted(self.contract.domain.keys() - {*names, *self.literals}):
-            raise Unscorable(f"the problem's contract bounds {unknown}, which are not arguments of forward, or sizes")
+        constructor = inspect.signature(own.Model.__init__).parameters
+        if unknown := sorted(self.contract.domain.keys() - {*names, *constructor, *self.literals}):
+            raise Unscorable(
+                f"the problem's contract bounds {unknown}, which are not arguments of forward or the constructor, "
+                "or sizes"
+            )
         return {names.index(name): bounds for name, bounds in self.contract.domain.items() if name in names}
 
     def _execute(self, shape: Shape) -> ModuleType:

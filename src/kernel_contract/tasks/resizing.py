@@ -10,6 +10,7 @@ from kernel_contract.tasks.shapes import Shapes
 REACH = 4  # Each size may be this many times the task's own. The prompt says so.
 _MAX_LONGER, _MAX_GUIDED, _MAX_VAST = 8, 12, 4
 _MAX_GRID_HEIGHT = 65_535
+_ROOM_FOR_A_WINDOW = 12
 _TRITON_ALIGNMENT = 16  # It compiles another kernel for multiples of this.
 
 
@@ -50,6 +51,18 @@ def odd(shapes: Shapes, base: Shape) -> Shape:
         if shapes.values(changed)[name] == value:  # The nearest to the prime was the size itself.
             changed = shapes.change(changed, name, [*shapes.near(name, value + 1, least=value + 1), value // 2 or 2])
     return changed
+
+
+def remainders(shapes: Shapes, base: Shape, full: Shape, budget: int) -> tuple[Shape, ...]:
+    """Four sizes in a row, so that a stride or a window leaves each remainder. The model stays the same."""
+    found, own = [], shapes.values(full)
+    for more in range(_ROOM_FOR_A_WINDOW, _ROOM_FOR_A_WINDOW + 4):
+        shape = base
+        for name, size in shapes.values(base).items():
+            if name in shapes.of_inputs_alone and size + more <= REACH * own[name]:
+                shape = shapes.change(shape, name, [size + more], budget)
+        found.append(shape)
+    return tuple(shape for shape in dict.fromkeys(found) if shape != base)
 
 
 def ones(shapes: Shapes, base: Shape) -> Shape:
@@ -158,8 +171,10 @@ def spanning(shapes: Shapes, marks: Landmarks, base: Shape, full: Shape, budget:
     for name, scaled in shapes.values(full).items():
         block = max((n for n in marks.blocks if 2 * n < REACH * shapes.sizes[name]), default=0)
         if 2 * block >= REACH * scaled:
-            found.append(shapes.change(base, name, shapes.near(name, next(_primes(2 * block, 1))), budget))
-    return tuple(shape for shape in found if shape != base)
+            sizes = shapes.near(name, next(_primes(2 * block, 1)))
+            grown = ((start, shapes.change(start, name, sizes, budget)) for start in (base, ones(shapes, base)))
+            found += [shape for start, shape in grown if shape != start][:1]
+    return tuple(found)
 
 
 def vast(shapes: Shapes, marks: Landmarks, grid_height: int, full: Shape, budget: int) -> tuple[Shape, ...]:

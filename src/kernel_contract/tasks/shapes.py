@@ -81,6 +81,7 @@ class Shapes:
         # If it reads values or loops at length, another shape is accepted when it gets as far.
         self._stop = own.follow(_MAX_OPERATIONS)[1]
         of_inputs, of_parameters = {}, {}
+        self.of_inputs_alone: set[str] = set()
         for name, value in problem.literals.items():
             try:
                 doubled = self._instantiate(((name, 2 * value),))
@@ -90,6 +91,8 @@ class Shapes:
                 continue
             if doubled.input_shapes != own.input_shapes:
                 of_inputs[name] = value
+                if doubled.parameter_shapes == own.parameter_shapes:
+                    self.of_inputs_alone.add(name)
             elif doubled.parameter_shapes != own.parameter_shapes and value >= _SMALLEST_WIDTH:
                 of_parameters[name] = value
         self.sizes = of_inputs | of_parameters

@@ -168,6 +168,7 @@ class Task:
         small = resizing.small(shapes, battery)
         finest = min(self.dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps)
         narrow = [name for name in ("bfloat16", "float16") if name in self.dtypes]
+        counts = any(type(value) is int for setting in self._settings for _, value in setting)
         return Plan(
             on_gpu=self.on_gpu,
             profile=self.profile,
@@ -178,6 +179,7 @@ class Task:
             odd=resizing.odd(shapes, battery),
             ones=resizing.ones(shapes, small),
             longer=resizing.longer(shapes, small, full, self._room(full, budget)),
+            remainders=resizing.remainders(shapes, small, full, budget) if counts else (),
             other_dtypes=self.dtypes[1:],
             finest=(None,) if finest == self.dtypes[0] else (None, finest),
             narrow=tuple(None if name == self.dtypes[0] else name for name in narrow),
