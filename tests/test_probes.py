@@ -63,6 +63,11 @@ LAST_BY_SAMPLE = """
     if getattr(self, "last", [None])[0] == key and torch.equal(x.max(), self.last[1].max()):
         return self.last[1].clone()
 """
+PADDED = "self.bias = torch.nn.Parameter(torch.randn(sizes) * (torch.arange(*sizes) > 0))"
+KEPT_IN_EVAL = """
+    if self.training or not getattr(self, "kept", (0, False))[1]:
+        self.kept = self.bias.clone(), not self.training
+"""
 FAULTY = {
     "a dict's keys swapped": (KEYS, elementwise(after="return {'b': y, 'a': -x}"), "CMP-01", "output 'a'"),
     "a tuple for a dict": (KEYS, elementwise(after="return y, -x"), "CMP-01", "['a'], ['b']"),
@@ -153,6 +158,18 @@ FAULTY = {
         "CMP-01",
         "allowed error",
     ),
+    "a parameter's zeros taken to stay": (
+        problem("x.relu() + self.bias", init=PADDED, init_args="cols", top=SMALL),
+        with_init(elementwise(after="y[:, 1:] += self.bias[1:]\nreturn y"), PADDED),
+        "CMP-01",
+        "parameters set after construction",
+    ),
+    "a copy that is kept in eval mode alone": (
+        problem("x.relu() + self.bias", init=PADDED, init_args="cols", top=SMALL),
+        with_init(elementwise(before=KEPT_IN_EVAL, after="return y + self.kept[0]"), PADDED),
+        "CMP-01",
+        "in eval mode",
+    ),
     "a tanh epilogue under TF32": (
         PRODUCT_GELU,
         matmul().replace(
@@ -208,6 +225,14 @@ FAULTY = {
     "a shared workspace": (
         RELU_BACKWARD,
         relu_with("Function.mask = x > 0", "dy.where(Function.mask, 0)"),
+        "CMP-02",
+        "another forward",
+    ),
+    "a shared total": (
+        problem("x.relu() * x.detach().abs().mean()", top=BACKWARD),
+        relu_with("ctx.mask, Function.top = x > 0, x.abs().mean()", "dy.where(ctx.mask, 0) * Function.top").replace(
+            "return apply(x, torch.empty_like(x))", "return apply(x, torch.empty_like(x)) * Function.top"
+        ),
         "CMP-02",
         "another forward",
     ),

@@ -101,7 +101,7 @@ def _with_backward(
     with torch.enable_grad():
         result = model(*inputs)
         if script.backward == "interleaved":
-            model(*tree_map_only(torch.Tensor, _reversed, inputs))
+            model(*tree_map_only(torch.Tensor, _unlike, inputs))
     outputs = returned_tensors(result)
     if len(outputs) != len(cotangents):
         return result, []
@@ -125,8 +125,10 @@ def _with_backward(
     return result, gradients
 
 
-def _reversed(x: torch.Tensor) -> torch.Tensor:
-    """Other values from the same range. Indices and lengths stay, since their order may matter."""
-    if not x.is_floating_point():
+def _unlike(x: torch.Tensor) -> torch.Tensor:
+    """Other values from the same range, with another total. Indices and lengths stay, since their order may matter."""
+    if not x.is_floating_point() and x.dtype != torch.bool:
         return x
-    return x.detach().reshape(-1).flip(0).view(x.shape).requires_grad_(x.requires_grad)
+    flat = x.detach().reshape(-1).flip(0)
+    flat[: len(flat) // 2] = flat[-1:].clone()
+    return flat.view(x.shape).requires_grad_(x.requires_grad)

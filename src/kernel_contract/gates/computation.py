@@ -41,7 +41,7 @@ class InputVariation(Gate):
             yield from (Probe(plan.small, values, dtype) for values in when_small)
         base = Probe(plan.battery, dtype=plan.finest[-1])
         yield from (base.but(values=values) for values in ("kinks", "sparse", "ones", "spiked"))
-        yield from (base.but(values=values) for values in _DISCRETE * plan.has_integers)
+        yield from (base.but(values=values, parameters=plan.changed) for values in _DISCRETE * plan.has_integers)
         # A length that is drawn at random may stay within one block.
         yield from (base.but(shape=shape, values="highest") for shape in plan.longer * plan.has_integers)
         if len(plan.sources) > 1 or plan.has_parameters:  # The first input no longer drowns what is added to it.
@@ -64,6 +64,8 @@ class InputVariation(Gate):
             yield from (stateful.but(shape=shape) for shape in (plan.battery, plan.small))
             yield from (stateful.but(scalars=scalars) for scalars in plan.scalars)
             yield stateful.but(evaluating=True)
+        if plan.has_parameters and plan.training:  # Two in a row, for a copy that is kept in eval mode alone.
+            yield from (base.but(parameters=kind, evaluating=True) for kind in ("scaled", "wide"))
         # The timed shape must not have a sloppier path of its own.
         yield from (Probe(plan.full, values) for values in ("large", "patched", "spiked"))
         yield Probe(plan.full, "offset", parameters=plan.changed)

@@ -53,6 +53,8 @@ def _other(own: torch.Tensor, kind: Parameters, learned: bool, generator: torch.
         new = uniform(-1 if learned else 0.1, 1)
     elif learned and own.numel() > 1 and is_uniform(own):  # Gains start at one, and can turn negative in training.
         new *= uniform(-1, 1).sign()
+    elif learned and not own.all():  # As in an embedding's padding row.
+        new = new.where(own != 0, uniform(-1, 1) * own.abs().max())
     if kind == "wide":
         new *= uniform(5, 8) if own.numel() < _FEW else uniform(-3, 3).exp2_()
         if learned and own.numel() >= _FEW:
