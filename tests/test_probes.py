@@ -119,6 +119,17 @@ FAULTY = {
         "CMP-01",
         "at their lowest",
     ),
+    "a count that wraps, which only the declared domain has": (
+        problem(
+            "x.relu() * z",
+            "torch.randn(rows, cols), torch.randint(9, (rows, 1))",
+            args="x, z",
+            top=f"{SMALL}\ncontract = {{'domain': {{'z': (0, 1000)}}}}",
+        ),
+        two(elementwise(after="return y * z.byte()")),
+        "CMP-01",
+        "at their highest",
+    ),
     "a shortcut for one input that is all zero": (
         PAIR,
         two(elementwise(after="return (y + z) * z.any()")),

@@ -31,6 +31,12 @@ def test_a_task_that_is_scaled_down_still_fills_two_of_the_candidates_blocks():
     assert 257 in sizes(task, plan.longer, "length")
 
 
+def test_lengths_keep_to_their_size_whatever_the_declared_bound():
+    draws = "torch.rand(rows, cols), torch.randint(1, cols + 1, (rows, 1))"
+    task = load("x * z", draws, args="x, z", top="rows, cols = 4, 64\ncontract = {'domain': {'z': (1, 1000)}}")
+    assert task.inputs.draw(Probe((("cols", 7),), "highest"), 0)[1].unique().tolist() == [7]
+
+
 def test_a_refused_size_gives_way_to_the_nearest_that_is_accepted():
     task = load("x.view(len(x), -1, 64).sum(2)")
     plan = task.plan((), 1 << 16)

@@ -117,8 +117,7 @@ class Inputs:
             for index in tree_flatten(places[position : position + 1])[0]
         }
         self._bounds = {index: bounds for index, bounds in declared.items() if _is_float(own[index])}
-        # The upper bound of an integer may follow a size, so only the lower one is reached for.
-        self._lows = {i: math.ceil(low) for i, (low, _) in declared.items() if i in self._discrete and low is not None}
+        self._integer_bounds = {index: bounds for index, bounds in declared.items() if index in self._discrete}
 
     def _call(self, shape: Shape, seed: int, refill: Refill | None = None, **options: Any) -> tuple[list[Any], Any]:
         seed_everything(seed)
@@ -181,13 +180,21 @@ class Inputs:
         for index in self._discrete if probe.values in distributions.STEADY else ():
             if _is_mask(self.names[index], flat[index]):  # Its rarer value is the one that resets a state.
                 flat[index] = torch.full_like(flat[index], bool(flat[index].float().mean() > 0.5))
-        for index, low in self._lows.items() if probe.values == "lowest" else ():
-            if is_uniform(flat[index]):  # Otherwise it has a structure to keep, as a permutation has.
-                flat[index] = torch.full_like(flat[index], low)
+        for index, bounds in self._integer_bounds.items() if probe.values in _ENDS else ():
+            flat[index] = self._at_bound(flat[index], bounds[probe.values == "highest"], probe)
         for name, value in probe.scalars:
             if name in self.names:
                 old = flat[self.names.index(name)]
                 flat[self.names.index(name)] = torch.full_like(old, value) if isinstance(old, torch.Tensor) else value
+
+    def _at_bound(self, x: torch.Tensor, bound: float | None, probe: Probe) -> torch.Tensor:
+        """Unless it has a structure to keep, as a permutation has, or ends at a size, as lengths and indices do."""
+        if bound is None or not abs(bound) < 2**31 or not is_uniform(x):
+            return x
+        if probe.values == "lowest":
+            return torch.full_like(x, math.ceil(bound))
+        sizes = (self._problem.literals | dict(probe.shape)).values()
+        return x if any(0 <= size - int(x.max()) <= 1 for size in sizes) else torch.full_like(x, math.floor(bound))
 
     def earlier(self, probe: Probe, inputs: list[Any], seed: int) -> list[Any]:
         """The inputs of the call before this probe's. They have the same shapes and strides."""
