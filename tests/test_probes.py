@@ -64,6 +64,7 @@ LAST_BY_SAMPLE = """
         return self.last[1].clone()
 """
 PADDED = "self.bias = torch.nn.Parameter(torch.randn(sizes) * (torch.arange(*sizes) > 0))"
+LAST = "self.register_buffer('last', torch.zeros(sizes))"
 KEPT_IN_EVAL = """
     if self.training or not getattr(self, "kept", (0, False))[1]:
         self.kept = self.bias.clone(), not self.training
@@ -231,6 +232,12 @@ FAULTY = {
         elementwise(before=LAST_BY_SAMPLE, after="self.last = key, y.clone()\nreturn y"),
         "ORD-02",
         "differed in a few elements",
+    ),
+    "a result that becomes a buffer": (
+        problem("self.last.copy_(x.relu()).clone()", init=LAST, init_args="rows, cols", top=SMALL),
+        with_init(elementwise(after="self.last = y\nreturn y"), LAST),
+        "ORD-02",
+        "or a buffer",
     ),
     "a gradient of one at zero": (RELU_BACKWARD, relu_with("ctx.mask = x >= 0"), "CMP-02", "the gradient of x"),
     "a shared workspace": (

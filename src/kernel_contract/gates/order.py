@@ -51,7 +51,7 @@ class Determinism(Gate):
     def watch(self, seen: Observation) -> str | None:
         faults = {
             "the call changes its input": seen.changed_input,
-            "the result shares memory with an input": seen.conduct.aliases_input,
+            "the result shares memory with an input or a buffer": seen.conduct.aliases_input,
             "the result reuses the memory of an earlier result": seen.conduct.reused_storage,
             "the call changes an earlier result": seen.conduct.changed_earlier_result,
         }

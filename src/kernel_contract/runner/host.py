@@ -195,7 +195,7 @@ class Host:
         self._synchronize()
         launches.ledger, host_elements = None, (fake or allocations).host_elements
         plain = list(filter(_plain, outputs))
-        borrowed = [span(tensor) for tensor in leaves([inputs, cotangents])]
+        borrowed = [span(tensor) for tensor in (*leaves([inputs, cotangents]), *filter(_plain, model.buffers()))]
         new = [y for place, y in enumerate(outputs) if place not in request.shared and _plain(y)]
         fresh = [output for output in new if not any(overlap(span(output), place) for place in borrowed)]
         conduct = Conduct(
