@@ -3,7 +3,7 @@
 import pytest
 from sources import IMPORTS, problem
 
-TOP = "from itertools import accumulate\nrows, steps = 4, 16"
+TOP = "from itertools import accumulate\nrows, steps = 4, {}"
 DRAWS = "torch.randn(rows, steps).{0}(), torch.randn(rows, steps).{0}()"
 # The decay, in PyTorch and in Triton, from the gate's value g.
 DECAYS = {
@@ -14,11 +14,11 @@ DECAYS = {
 FLAGS = "torch.randn(rows, steps).{0}(), torch.rand(rows, steps) < 0.1"
 
 
-def recurrence(decay, dtype, *, widen=".float()"):
+def recurrence(decay, dtype, *, widen=".float()", steps=48):
     pairs = f"zip(x{widen}.T, (lambda g: {DECAYS[decay][0]})(z{widen}).T)"
     states = f"[*accumulate({pairs}, lambda h, each: each[1] * h + each[0], initial=0)][1:]"
     inputs = FLAGS if "flag" in decay else DRAWS
-    return problem(f"torch.stack({states}, 1).to(x.dtype)", inputs.format(dtype), args="x, z", top=TOP)
+    return problem(f"torch.stack({states}, 1).to(x.dtype)", inputs.format(dtype), args="x, z", top=TOP.format(steps))
 
 
 def kernel(decay, *, state="{}", term="{}"):
@@ -61,3 +61,8 @@ def test_roundings_that_do_not_add_up_pass(judge):
 def test_a_state_may_be_as_narrow_as_the_references(judge):
     verdict = judge(recurrence("a sigmoid", "bfloat16", widen=""), kernel("a sigmoid", state=ROUNDED))
     assert verdict.outcome == "pass", verdict.failures
+
+
+def test_a_short_loop_is_probed_as_a_recurrence(judge):
+    verdict = judge(recurrence("a sigmoid", "bfloat16", steps=16), kernel("a sigmoid"))
+    assert (verdict.outcome, verdict.gates["PRC-02"].status) == ("pass", "pass"), verdict.failures
