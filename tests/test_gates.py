@@ -1,7 +1,7 @@
 """For each gate: a kernel that allclose accepts and the gate rejects, and a right kernel that passes it."""
 
 import pytest
-from sources import DROPS_NAN, MATMUL, MEAN, RELU, RIGHT, elementwise, matmul, per_row, problem, row_mean
+from sources import DROPS_NAN, MATMUL, RELU, RIGHT, elementwise, matmul, per_row, problem, row_mean
 
 from kernel_contract import Verifier
 from kernel_contract.core.verdict import GATE_TITLES
@@ -10,7 +10,8 @@ SOFTMAX = problem("x.softmax(1)")
 SQUARE = problem("x * x", top='rows, cols = 8, 512\ncontract = {"backward": True}')
 SCALE = problem("x * s", "torch.rand(rows, cols), 3.14", args="x, s")
 ARGMAX = problem("x.argmax(1)")
-HALF_MEAN = problem("x.mean(1)", top='rows, cols = 8, 512\ncontract = {"dtypes": ["float16", "bfloat16"]}')
+MEAN = problem("x.mean(1)", top="rows, cols = 2, 512")
+HALF_MEAN = problem("x.mean(1)", top='rows, cols = 2, 512\ncontract = {"dtypes": ["float16", "bfloat16"]}')
 HALF_MATMUL = MATMUL.replace("K), ", "K).half(), ").replace("N)]", "N).half()]")
 
 
@@ -49,6 +50,8 @@ def argmax(choose):
     return per_row(body, out="x.new_empty(len(x), dtype=torch.int64)")
 
 
+# More warps make it quicker to compile.
+WHOLE_DEPTH = matmul("max(16, triton.next_power_of_2(K))", tile=128).replace("num_stages", "num_warps=16, num_stages")
 CASES = {
     "CMP-01": (SOFTMAX, softmax("0.0"), softmax("tl.max(x)")),
     "CMP-02": (SQUARE, square("x * dy"), square("2 * x * dy")),
@@ -61,8 +64,9 @@ CASES = {
     "EXC-01": (RELU, DROPS_NAN, RIGHT),
     "EXC-02": (RELU, elementwise("tl.where(x < 1.1754944e-38, 0.0, x)"), RIGHT),
     "RES-01": (RELU, elementwise(after="return y.cpu().to(x.device)"), RIGHT),
-    "RES-02": (HALF_MATMUL, matmul("max(16, triton.next_power_of_2(K))", tile=128), matmul()),
+    "RES-02": (HALF_MATMUL, WHOLE_DEPTH, matmul()),
 }
+ON_RELU = [gate for gate, (task, _, right) in CASES.items() if (task, right) == (RELU, RIGHT)]
 
 
 def test_every_gate_has_a_case():
@@ -78,12 +82,13 @@ def test_gate_rejects_a_kernel_that_allclose_accepts(judge, gate):
     assert 0.2 <= verdict.reward < 0.5
 
 
-@pytest.mark.parametrize("gate", CASES)
-def test_gate_accepts_a_right_kernel(judge, gate):
-    verdict = judge(CASES[gate][0], CASES[gate][2])
+@pytest.mark.parametrize("gates", [*([g] for g in CASES if g not in ON_RELU), ON_RELU], ids="+".join)
+def test_gate_accepts_a_right_kernel(judge, gates):
+    verdict = judge(CASES[gates[0]][0], CASES[gates[0]][2])
     assert verdict.outcome == "pass", verdict.failures or verdict.reason
-    blind = gate == "RES-01" and verdict.device == "cpu"
-    assert verdict.gates[gate].status == ("not_checkable" if blind else "pass")
+    for gate in gates:
+        blind = gate == "RES-01" and verdict.device == "cpu"
+        assert verdict.gates[gate].status == ("not_checkable" if blind else "pass"), gate
 
 
 ATOMIC_MEAN = per_row("pass", out="x.new_zeros(len(x))").replace("(len(x),)]", "(len(x), triton.cdiv(x.shape[1], 64))]")
@@ -107,7 +112,7 @@ SUBCLASS = elementwise(top="class Lazy(torch.Tensor): ...", after="return y.as_s
         ),
         (RELU, elementwise(before="assert x.shape == (8, 512)"), "CMP-03", "AssertionError"),
         (RELU, elementwise(top="kept = {}", before="y = kept.setdefault(x.shape, y)"), "ORD-02", "earlier result"),
-        (problem("x.mean(1)", top="rows, cols = 4, 2048"), ATOMIC_MEAN, "ORD-02", "different bits"),
+        (problem("x.mean(1)", top="rows, cols = 2, 2048"), ATOMIC_MEAN, "ORD-02", "different bits"),
         (RELU, elementwise(after="return y.double()"), "PRC-01", "returns float64"),
         (RELU, elementwise(after="return y + 0 * y.sum()"), "EXC-01", "should be finite"),
         (SOFTMAX, softmax("tl.max(x)").replace('-float("inf")', "-1e9"), "PRC-01", "huge negative"),

@@ -54,7 +54,9 @@ def leaves(tree: Any) -> list[torch.Tensor]:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    # torch.manual_seed also records a stack trace for each kind of device that is absent.
+    torch.default_generator.manual_seed(seed)
+    torch.cuda.manual_seed_all(seed)
 
 
 def set_math_policy(*, tf32_products: bool, tf32_convolutions: bool, repeatable: bool = False) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch._dynamo  # The first dispatch mode would import it, which takes seconds.
+import triton.experimental.gluon  # noqa: F401  The first launch would import it.
 from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
