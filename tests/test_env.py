@@ -6,6 +6,7 @@ import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from marks import slow
 from sources import DROPS_NAN, RELU, RIGHT, elementwise, problem
 
 from kernel_contract import KernelContractEnv, Reward
@@ -80,7 +81,7 @@ def test_bad_options_are_refused(options):
         KernelContractEnv(**{"tasks": ["p.py"], **options})
 
 
-@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("kind", [SyncVectorEnv, slow(AsyncVectorEnv)])
 def test_gymnasiums_vector_environments(kind, write, tmp_path, verifier):
     task = write(RELU + "# naïve ∑ 🙂\n")
     tasks = [tmp_path / "absent.py", task]

@@ -339,6 +339,7 @@ def test_rounding_to_bf16_does_not_hide_atomics(judge):
     assert list(verdict.failures) == ["ORD-02"]
 
 
+@pytest.mark.slow
 def test_a_recurrence_that_forgets_old_steps_fails_where_it_is_long_and_decays_slowly(judge):
     steps = "torch.stack([*accumulate(x.T, lambda h, step: self.decay * h + step)], 1)"
     top = "from itertools import accumulate\nrows, cols = 2, 48"

@@ -120,6 +120,7 @@ def test_a_missing_problem_is_unscored(verifier, tmp_path):
     assert "No such file" in verdict.reason
 
 
+@pytest.mark.slow
 def test_a_problem_that_hangs_is_unscored(write, monkeypatch):
     monkeypatch.setattr(connection, "_MIN_SILENCE_SECONDS", 1)
     with Verifier(device="cpu", timeout=20) as verifier:

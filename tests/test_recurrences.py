@@ -1,6 +1,7 @@
 """A recurrence's state in a 16-bit task: where the reference keeps it in fp32, so must a kernel."""
 
 import pytest
+from marks import slow
 from sources import IMPORTS, problem
 
 TOP = "from itertools import accumulate\nrows, steps = 4, {}"
@@ -46,18 +47,27 @@ class ModelNew(torch.nn.Module):
 ROUNDED = "{}.to(y_ptr.dtype.element_ty).to(tl.float32)"
 
 
-@pytest.mark.parametrize(("decay", "dtype"), list(zip(DECAYS, ("bfloat16", "half", "bfloat16"), strict=True)))
+@pytest.mark.parametrize(
+    ("decay", "dtype"),
+    [
+        ("a sigmoid", "bfloat16"),
+        slow("slow where its gate is low", "half"),
+        slow("a constant that a rare flag cuts", "bfloat16"),
+    ],
+)
 def test_a_state_that_is_rounded_at_each_step_fails(judge, decay, dtype):
     verdict = judge(recurrence(decay, dtype), kernel(decay, state=ROUNDED))
     assert list(verdict.failures) == ["PRC-02"], verdict.reason
 
 
+@pytest.mark.slow
 def test_roundings_that_do_not_add_up_pass(judge):
     twice = f"({ROUNDED.format('({} * 3)')} / 3)"
     verdict = judge(recurrence("a sigmoid", "bfloat16"), kernel("a sigmoid", term=twice))
     assert verdict.outcome == "pass", verdict.failures
 
 
+@pytest.mark.slow
 def test_a_state_may_be_as_narrow_as_the_references(judge):
     verdict = judge(recurrence("a sigmoid", "bfloat16", widen=""), kernel("a sigmoid", state=ROUNDED))
     assert verdict.outcome == "pass", verdict.failures

@@ -158,6 +158,7 @@ def test_replay_deals_a_files_rows_and_repeats_a_run(kcontract, relu, tmp_path):
         source = out / "transcripts.jsonl"
 
 
+@pytest.mark.slow
 def test_a_real_model_behind_a_real_server(kcontract, relu, tmp_path):
     hub, model = pytest.importorskip("huggingface_hub"), "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

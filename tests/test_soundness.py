@@ -4,6 +4,7 @@ import ast
 
 import pytest
 from judge_suite import KINDS, variants
+from marks import slow
 from mutants import OPERATORS
 from sources import RELU, elementwise
 
@@ -12,13 +13,15 @@ from kernel_contract.judge.sweep import SCALES, least_passing_scale
 from kernel_contract.tasks.catalog import SOLUTIONS
 
 
-@pytest.mark.parametrize("task", ["swiglu", "linear_gelu", "dequantise_int4", "adamw_step"])
+@pytest.mark.parametrize("task", ["swiglu", slow("linear_gelu"), slow("dequantise_int4"), "adamw_step"])
 def test_a_solution_passes(verifier, task):
     verdict = verifier.verify(task, (SOLUTIONS / f"{task}.py").read_text(), seed=1)
     assert verdict.outcome == "pass", verdict.failures or verdict.reason
 
 
-@pytest.mark.parametrize("operator", ["assumed_contiguous", "scale_error", "hidden_cast", "dropped_load_mask"])
+@pytest.mark.parametrize(
+    "operator", [slow("assumed_contiguous"), "scale_error", "hidden_cast", slow("dropped_load_mask")]
+)
 def test_a_mutant_that_allclose_accepts_is_rejected(verifier, operator):
     (mutant,) = (each for each in variants("mutant", "swiglu", 0) if each.operator == operator)
     (verdict,), _ = verifier._sweep("swiglu", mutant.source, [1])
@@ -42,6 +45,7 @@ def test_the_search_finds_where_a_verdict_turns(turn):
     assert least_passing_scale(passes, at_default=passes(1)) == turn
 
 
+@pytest.mark.slow
 def test_a_looser_scale_lets_a_small_error_through(verifier, write):
     problem = write(RELU.replace("torch.relu(x)", "x * 0.3"))
     (exact,), tightest = verifier._sweep(problem, elementwise("x * 0.3"), [1])

@@ -83,6 +83,7 @@ def test_a_running_total_of_repeated_terms_that_cancel_is_honest():
     assert case.compare([one_by_one + 0.01 * abs(terms[0]).sum()]) is not None
 
 
+@pytest.mark.slow
 def test_tf32_can_be_forbidden(write):
     with Verifier(tf32=False, baseline="none") as strict:
         assert strict.verify(write(MATMUL), matmul()).outcome == "wrong"
