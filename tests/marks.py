@@ -2,5 +2,5 @@ import pytest
 
 
 def slow(*values):
-    """A case that `./run test` leaves out, since a quicker one of its kind stays in."""
+    """A case that `./run test` leaves out."""
     return pytest.param(*values, marks=pytest.mark.slow)

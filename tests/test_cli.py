@@ -8,6 +8,7 @@ from sources import DROPS_NAN, RIGHT, elementwise
 from kernel_contract.core.verdict import GATE_TITLES
 
 
+@pytest.mark.slow
 def test_verify_prints_only_the_verdict(relu, write):
     arguments = "verify", relu, write(elementwise(before="print('noise')")), "--json", "--seed", "7"
     result = subprocess.run([sys.executable, "-m", "kernel_contract", *arguments], capture_output=True, text=True)

@@ -154,6 +154,7 @@ def test_the_counterexample_is_shrunk_and_marked_tolerance_free(judge):
     assert (failure.counterexample.got, failure.counterexample.expected) == ("0", "nan")
 
 
+@pytest.mark.slow
 def test_gates_run_at_full_size_when_other_sizes_take_a_fallback(judge):
     large = problem(
         "torch.relu(x)",
@@ -165,6 +166,7 @@ def test_gates_run_at_full_size_when_other_sizes_take_a_fallback(judge):
     assert list(judge(large, flushes).failures) == ["EXC-02"]
 
 
+@pytest.mark.slow
 def test_paper_profile(relu, write):
     only_fp32 = elementwise(before="assert x.dtype == torch.float32")
     nan_for_inf = elementwise("tl.where(x < 0, 0.0, x + (x - x))")

@@ -129,6 +129,7 @@ def test_a_problem_that_hangs_is_unscored(write, monkeypatch):
     assert "no progress" in verdict.reason
 
 
+@pytest.mark.slow
 def test_a_problem_that_kills_the_judge_is_unscored_and_the_next_is_judged(judge):
     assert judge("import os\nos._exit(3)", RIGHT).outcome == "unscored"
     assert judge(RELU, RIGHT).outcome == "pass"

@@ -49,6 +49,7 @@ def test_score_replay_and_reweight(kcontract, borrowed, tmp_path):
     assert rewards == {"nan": 0, "again": 0, "row-3": None, "book": -1, "empty": 0} and len(borrowed.judged) == judged
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_verdicts(kcontract, relu, tmp_path):
     rows = [wrong(n % 9, relu) | {"id": f"s{n}"} for n in range(12)]
     samples, killed = write_rows(tmp_path / "s.jsonl", rows), tmp_path / "killed"

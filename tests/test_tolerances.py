@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marks import slow
 from sources import MATMUL, MEAN, elementwise, matmul, per_row, problem
 
 from kernel_contract import Verifier
@@ -56,7 +57,7 @@ FAULTY = {
 }
 
 
-@pytest.mark.parametrize("name", HONEST)
+@pytest.mark.parametrize("name", [slow(name) if name == "TF32 over one term" else name for name in HONEST])
 def test_honest_forms_pass(judge, name):
     verdict = judge(*HONEST[name])
     assert verdict.outcome == "pass", verdict.failures or verdict.reason
