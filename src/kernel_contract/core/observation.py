@@ -29,6 +29,7 @@ class Conduct(BaseModel):
     programs: int = 0  # The largest grid; known on the CPU only.
     grid_height: int = 0  # The most programs along a grid's second or third axis.
     configs: int = Field(default=0, le=1024)  # The most configs that an autotuner could choose from.
+    winners: dict[str, int] = Field(default={}, max_length=1000)  # By kernel, the place of the config that was chosen.
     kernels: list[KernelUsage] = Field(default=[], max_length=1000)
     out_of_bounds: bool = False
     reused_storage: bool = False

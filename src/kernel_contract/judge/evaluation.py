@@ -1,6 +1,6 @@
 """Judge one candidate on one task: values first, then own work, the gates and, for a pass, timing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.verdict import Outcome, Resources, Timing
 from kernel_contract.gates import GATES
+from kernel_contract.gates.crossed import crossed
 from kernel_contract.judge import own_work
 from kernel_contract.judge.gating import Gating, failure
 from kernel_contract.judge.models import Models
@@ -115,17 +116,9 @@ class Evaluation:
                 return "wrong", reason
 
         plan = self._plan(own)
-        if self._needs_kernel:
-            self._credit(own_work.of_right_answer(self._observer, self._oracle, plan))
-        take_back = None
-        if self._task.on_gpu:
-            self._profile = self._observer.experiment(own.probe, "profile").conduct
-            if lend and self._thorough and plan.battery != plan.full:
-                for probe in self._gating.fixed_probes(plan):
-                    if probe.shape in (plan.full, *plan.vast):
-                        self._observer.observe(probe)
-                take_back = lend()
-        self._gating.run(plan, thorough=self._thorough)
+        winners = {name: at for seen in self._observer.seen.values() for name, at in seen.conduct.winners.items()}
+        with self._session.precompiling(self._to_come(plan), winners):
+            take_back = self._run_gates(own, plan, lend)
         if race and not self._gating.failed:
             if take_back:
                 take_back()
@@ -141,6 +134,26 @@ class Evaluation:
                 self._gating.watch(plan)
         failed = self._gating.failed
         return ("violation", f"it fails {', '.join(failed)}") if failed else ("pass", "")
+
+    def _to_come(self, plan: Plan) -> Iterator[Probe]:
+        """But for the largest, which take long to draw."""
+        large = (*plan.vast, *[plan.full] * (plan.full != plan.battery))
+        yield from (probe for probe in (*self._gating.fixed_probes(plan), *crossed(plan)) if probe.shape not in large)
+
+    def _run_gates(self, own: Observation, plan: Plan, lend: Lend | None) -> Callable[[], None] | None:
+        """Gives the way to take back the memory that it has lent."""
+        if self._needs_kernel:
+            self._credit(own_work.of_right_answer(self._observer, self._oracle, plan))
+        take_back = None
+        if self._task.on_gpu:
+            self._profile = self._observer.experiment(own.probe, "profile").conduct
+            if lend and self._thorough and plan.battery != plan.full:
+                for probe in self._gating.fixed_probes(plan):
+                    if probe.shape in (plan.full, *plan.vast):
+                        self._observer.observe(probe)
+                take_back = lend()
+        self._gating.run(plan, thorough=self._thorough)
+        return take_back
 
     def _credit(self, own: own_work.OwnWork) -> None:
         self._own = own

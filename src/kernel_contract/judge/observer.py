@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kernel_contract.core.layouts import lay_out
 from kernel_contract.core.observation import Mismatch, Observation
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.tensors import digest, dtype_name
@@ -14,7 +15,6 @@ from kernel_contract.judge.models import Model, Models
 from kernel_contract.judge.oracle import Dropped, Oracle, Vacuous
 from kernel_contract.judge.reference import Arguments
 from kernel_contract.judge.session import Called, Crash, Session, TooLargeToInterpret
-from kernel_contract.tasks.layouts import lay_out
 
 _MOST_PROGRAMS_OF_A_CONFIG = 1024  # On the CPU.
 

@@ -17,7 +17,12 @@ class Runners:
 
     def spawn(self, *, confined: bool, scratch: Path | None = None) -> Runner:
         scratch = scratch or self._server.new_scratch()
-        return Runner(self._server, scratch, on_gpu=self._on_gpu, confined=confined)
+        return Runner(self._server, scratch, protocol.Start(self._on_gpu, takes_turns=confined), confined=confined)
+
+    def precompile(self, runner: Runner, request: protocol.Precompile) -> None:
+        """In the runner's folder, and for no longer than the runner lives."""
+        runner.companion = Runner(self._server, runner.scratch, request, confined=True)
+        runner.companion.memory_limit = runner.memory_limit
 
     def prepare(self) -> None:
         """Let the next candidate's runner open its context and load its libraries while other work goes on."""

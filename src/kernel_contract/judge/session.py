@@ -2,8 +2,8 @@
 
 import fcntl
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from kernel_contract.core.held import Part
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.probe import Edge, Probe
 from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
+from kernel_contract.judge import precompiler
 from kernel_contract.judge.exchange import Exchange, Placed
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.reference import Arguments
@@ -184,6 +185,20 @@ class Session:
         arguments = task.arguments(probe.shape, seed, probe.scalars)
         request = protocol.Build(self._built, arguments, seed, dtype, task.training, list_tensors=list_tensors)
         return self._built, self.ask(request).held
+
+    @contextmanager
+    def precompiling(self, probes: Iterable[Probe], winners: dict[str, int]) -> Iterator[None]:
+        if self.runner.alive and (cores := precompiler.idle_cores()):
+            major, minor = torch.cuda.get_device_capability() if self._oracle.task.on_gpu else (9, 0)
+            with clock("compiling and building"):
+                rehearsals = precompiler.rehearsals(self._oracle, probes)
+                request = protocol.Precompile(self._candidate.entry, rehearsals, winners, 10 * major + minor, cores)
+                self._runners.precompile(self.runner, request)
+        try:
+            yield
+        finally:
+            if self.runner.companion:
+                self.runner.companion.end()
 
     def share(self, size: int) -> None:
         """Make sure that the runner has mapped an arena of at least `size` bytes."""

@@ -1,9 +1,7 @@
 """Holds the candidate's models, and carries out the judge's requests on them."""
 
-import importlib.util
 import os
 import re
-import sys
 import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
@@ -23,6 +21,7 @@ from kernel_contract.runner.authorship import Audit, DeviceShare, follow_threads
 from kernel_contract.runner.cpu import compiler, fake_cuda, interpreter
 from kernel_contract.runner.inline_cuda import Extensions
 from kernel_contract.runner.launches import Launches, is_own
+from kernel_contract.runner.loading import MODULE, import_candidate, source_file
 from kernel_contract.runner.results import EarlierResults, overlap, span
 from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.runner.turns import Turns
@@ -32,7 +31,6 @@ from kernel_contract.sandbox.protocol import Held, Reply, Returned
 from kernel_contract.work.account import Account
 from kernel_contract.work.ledger import Ledger
 
-MODULE = "candidate"
 _TAKES_ADDRESSES = re.compile(r"\.\s*data_ptr\b|array_interface|\bctypes\b|dlpack")
 
 
@@ -49,7 +47,7 @@ class Host:
         self.on_gpu, self._turns = on_gpu, turns
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         self.launches = Launches()
-        self._path = scratch / f"{MODULE}.py"
+        self._scratch = scratch
         self._arena: Arena | None = None
         self._models: dict[int, Any] = {}
         self._as_built: dict[int, State] = {}  # The tensors of each model that are overwritten.
@@ -95,12 +93,9 @@ class Host:
         # torch.compile does nothing under a watcher. Code that it made for the timed calls would never be gated.
         torch.compiler.set_stance("force_eager" if request.gated else "default")
         self._by_address = bool(_TAKES_ADDRESSES.search(request.source))
-        self._path.write_text(request.source, encoding="utf-8")  # triton.jit reads its source from a file.
-        spec = importlib.util.spec_from_file_location(MODULE, self._path)
-        assert spec and spec.loader
-        sys.modules[MODULE] = module = importlib.util.module_from_spec(spec)
+        source_file(self._scratch).write_text(request.source, encoding="utf-8")
         with self._as_if_on_gpu():
-            spec.loader.exec_module(module)
+            module = import_candidate(self._scratch)
         self._module, self._class = module, getattr(module, request.entry)
         if request.compile_cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = request.compile_cache
@@ -203,6 +198,7 @@ class Host:
             programs=launches.programs,
             grid_height=launches.grid_height,
             configs=launches.configs,
+            winners=launches.winners,
             totals=allocations.totals() if request.repeatable else [],
             kernels=list(launches.kernels)[:1000],
             peak_memory=torch.cuda.max_memory_allocated() - memory_before if self.on_gpu else None,

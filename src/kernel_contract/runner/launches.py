@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernel_contract.core.verdict import KernelUsage
+from kernel_contract.runner.loading import source_file
 from kernel_contract.work.ledger import Ledger
 
 
@@ -35,6 +36,7 @@ class Launches:
     programs: int = 0
     grid_height: int = 0
     configs: int = 0
+    winners: dict[str, int] = field(default_factory=dict)
     side_stream: bool = False
     out_of_bounds: bool = False
     tuning: bool = False
@@ -63,5 +65,5 @@ def is_own(function: Any, folder: Path) -> bool:
     """False for a Triton kernel that Inductor wrote, or that comes with an installed package."""
     path = Path(function.fn.__code__.co_filename)
     if path.is_relative_to(folder / "inductor"):  # It also files the kernels that a candidate hands it as text.
-        return f"def {function.fn.__name__}(" in (folder / "candidate.py").read_text(encoding="utf-8")
+        return f"def {function.fn.__name__}(" in source_file(folder).read_text(encoding="utf-8")
     return not path.is_absolute() or path.is_relative_to(folder) or not path.exists()

@@ -19,10 +19,11 @@ from triton.runtime.errors import OutOfResources
 from kernel_contract.core.errors import describe, shorten
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.verdict import KernelUsage
-from kernel_contract.runner import sample_kernels
-from kernel_contract.runner.host import MODULE, Host
+from kernel_contract.runner import precompile, sample_kernels, triton_gpu
+from kernel_contract.runner.host import Host
 from kernel_contract.runner.integrity import Integrity
 from kernel_contract.runner.launches import CannotRun, TooManyPrograms
+from kernel_contract.runner.loading import MODULE
 from kernel_contract.runner.turns import Turns
 from kernel_contract.sandbox import fork_server, protocol, wire
 from kernel_contract.sandbox.protocol import Failure, Reply
@@ -33,6 +34,7 @@ _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 def main(channel: socket.socket) -> None:
     triton_key()  # Hashes all of Triton; cached from here on.
     sample_kernels.keep_source()
+    triton_gpu.build_launchers_quickly()
     fork_server.serve(channel, run)
     os._exit(0)
 
@@ -47,6 +49,8 @@ def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
     sys.dont_write_bytecode = True
     warnings.simplefilter("ignore")
     start = pickle.loads(wire.receive(channel)[0])
+    if isinstance(start, protocol.Precompile):
+        precompile.run(start, scratch)
     turns = Turns(channel, start.on_gpu)
     host = Host(scratch, start.on_gpu, turns)
     integrity = Integrity()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from triton.compiler.compiler import CompiledKernel
+from triton.runtime import build
 
 from kernel_contract.core.verdict import KernelUsage
 from kernel_contract.runner.authorship import Captured
@@ -16,6 +17,18 @@ _DELAY_CYCLES = 4_000_000  # About 2 ms.
 def shared_limit() -> int:
     properties: Any = torch.cuda.get_device_properties(0)
     return int(properties.shared_memory_per_block_optin)
+
+
+def build_launchers_quickly() -> None:
+    """Triton 3.6 builds a C launcher for each signature. It only passes arguments on, and -O3 triples the wait."""
+    real: Any = build._build
+
+    def quick(name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "__triton_launcher":
+            args = (*args[:-1], [*args[-1], "-O0"])
+        return real(name, *args, **kwargs)
+
+    build._build = quick
 
 
 def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:

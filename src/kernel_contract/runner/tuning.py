@@ -32,7 +32,10 @@ def install(launches: Launches, turns: Turns, shared_limit: int, get_set: Callab
             tuner.cache = {}
         try:
             with ExitStack() as tuner.until_tuned:
-                return real_run(tuner, *args, **kwargs)
+                kernel = real_run(tuner, *args, **kwargs)
+            if tuner.best_config in tuner.configs and len(launches.winners) < 1000:
+                launches.winners[tuner.base_fn.__name__] = tuner.configs.index(tuner.best_config)
+            return kernel
         finally:
             tuner.launch_arguments = tuner.nargs = tuner.until_tuned = None
             if launches.config is not None:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from kernel_contract.core.errors import Unscorable, shorten
 from kernel_contract.sandbox import usage, wire
 from kernel_contract.sandbox.fork_server import ForkServer
-from kernel_contract.sandbox.protocol import Need, Reply, Request, Start
+from kernel_contract.sandbox.protocol import Need, Precompile, Reply, Request, Start
 
 MAX_OUTPUT_BYTES = 1_000_000
 MAX_PROCESSES = 128
@@ -34,10 +34,11 @@ class TimedOut(RunnerLost):
 
 
 class Runner:
-    def __init__(self, server: ForkServer, scratch: Path, *, on_gpu: bool, confined: bool) -> None:
+    def __init__(self, server: ForkServer, scratch: Path, first: Start | Precompile, *, confined: bool) -> None:
         self.scratch = scratch
         self.memory_limit = float("inf")
         self.confinement: list[str] = []
+        self.companion: Runner | None = None  # It answers nothing, and is held to its limits beside this one.
         self._server = server
         self._channel, their_channel = socket.socketpair()
         self._output, their_output = os.pipe()
@@ -53,7 +54,7 @@ class Runner:
         self._pending = self._checks = 0
         self._checked = 0.0
         self.alive = True
-        self.send(Start(on_gpu, takes_turns=confined))
+        self.send(first)
 
     def settle(self) -> None:
         """Wait for the requests sent ahead. No candidate has run yet, so any failure is ours."""
@@ -97,6 +98,15 @@ class Runner:
                 return
         raise self._lose(f"left {len(extra)} child process{'es' if len(extra) > 1 else ''} running")
 
+    def watch(self) -> None:
+        """End it if it is past a limit, without waiting for anything."""
+        if self.alive and time.monotonic() - self._checked > _POLL_SECONDS:
+            self._checked, self._checks = time.monotonic(), self._checks + 1
+            with suppress(RunnerLost):
+                self._check_usage(usage.members(self.pid))
+                if self._output in dict(self._poller.poll(0)):
+                    self._drain_output()
+
     def signal(self, number: int) -> None:
         if self.alive:
             with suppress(ProcessLookupError):
@@ -107,6 +117,8 @@ class Runner:
             return 0
         self.alive = False
         try:
+            if self.companion:
+                self.companion.end()
             return self._server.end(self.pid)
         finally:
             self._channel.close()
@@ -120,7 +132,11 @@ class Runner:
             if now - max(started, self._checked) > _POLL_SECONDS:
                 self._checked, self._checks = now, self._checks + 1
                 self._server.heartbeat()
-                self._check_usage(storage_too=self._checks % 10 == 0)
+                if self.pid not in (group := usage.members(self.pid)):  # A child may be holding the channel open.
+                    raise self._died()
+                self._check_usage(group)
+            if self.companion:
+                self.companion.watch()
             ready = dict(self._poller.poll(_POLL_SECONDS * 1000))
             if self._output in ready:
                 self._drain_output()
@@ -156,15 +172,12 @@ class Runner:
         if self._printed > MAX_OUTPUT_BYTES:
             raise self._lose(f"printed more than the output limit of {MAX_OUTPUT_BYTES:,} bytes")
 
-    def _check_usage(self, *, storage_too: bool) -> None:
-        group = usage.members(self.pid)
-        if self.pid not in group:  # A child of the dead runner may be holding the channel open.
-            raise self._died()
+    def _check_usage(self, group: dict[int, int]) -> None:
         if len(group) > MAX_PROCESSES:
             raise self._lose(f"started more than {MAX_PROCESSES} child processes")
         if sum(group.values()) > self.memory_limit:
             raise self._lose(f"used more than the host memory limit of {self.memory_limit / 2**30:.1f} GB")
-        if storage_too and usage.stored_bytes(self.scratch, self.pid) > MAX_STORED_BYTES:
+        if self._checks % 10 == 0 and usage.stored_bytes(self.scratch, self.pid) > MAX_STORED_BYTES:
             raise self._lose(f"wrote more than {MAX_STORED_BYTES >> 30} GB of files")
 
     def _died(self) -> RunnerLost:

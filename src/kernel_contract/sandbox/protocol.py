@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from kernel_contract.core.calls import Script
 from kernel_contract.core.held import Part
 from kernel_contract.core.observation import Conduct
+from kernel_contract.core.probe import Backward, Layouts
 from kernel_contract.sandbox.arena import Slot
 
 Text = Annotated[str, Field(max_length=4000)]
@@ -104,7 +105,31 @@ class Reserve:
     nbytes: int
 
 
-Request = Start | WarmUp | SelfTest | Attach | Load | Build | Assign | Call | Time | Reserve
+@dataclass(frozen=True)
+class Rehearsal:
+    """The form of a call that is yet to come."""
+
+    inputs: list[Any]  # Meta tensors stand for tensors.
+    arguments: tuple[Any, Any]
+    dtype: torch.dtype | None
+    training: bool
+    layouts: Layouts
+    backward: Backward | None
+    config: int | None
+
+
+@dataclass(frozen=True)
+class Precompile:
+    """In place of a Start: compile for the candidate that is loaded in this folder, and end without a reply."""
+
+    entry: str
+    rehearsals: list[Rehearsal]
+    winners: dict[str, int]
+    capability: int
+    processes: int
+
+
+Request = Start | Precompile | WarmUp | SelfTest | Attach | Load | Build | Assign | Call | Time | Reserve
 
 
 class Held(BaseModel):

@@ -26,9 +26,9 @@ def _called_from(module: str) -> bool:
 
 
 class FakeCuda(TorchFunctionMode):
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, device: str = "cpu") -> None:
         super().__init__()
-        self._module = module
+        self._module, self._device = module, device
         self.host_elements = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -45,9 +45,9 @@ class FakeCuda(TorchFunctionMode):
         if name in ("cuda", "pin_memory", "record_stream"):
             return args[0]
         if name == "to":
-            args = ["cpu" if _names(value, "cuda") or type(value) is int else value for value in args]
+            args = [self._device if _names(value, "cuda") or type(value) is int else value for value in args]
         if _names(kwargs.get("device"), "cuda") or type(kwargs.get("device")) is int:
-            kwargs["device"] = "cpu"
+            kwargs["device"] = self._device
         kwargs.pop("pin_memory", None)
         return func(*args, **kwargs)
 

@@ -1,0 +1,56 @@
+"""Use idle cores to compile a candidate's kernels for the probes to come, while the runner does the earlier ones."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernel_contract.core.probe import Probe
+from kernel_contract.judge.oracle import Dropped, Oracle
+from kernel_contract.sandbox.protocol import Rehearsal
+
+_LEAST_CORES, _MOST_CORES = 3, 8
+
+
+def idle_cores() -> int:
+    """How many compilers to start now. With fewer than a few, they would only slow the runner down."""
+    running = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+    idle = min(len(os.sched_getaffinity(0)) - 1, (os.cpu_count() or 1) - running, _MOST_CORES)
+    return idle if idle >= _LEAST_CORES else 0
+
+
+def rehearsals(oracle: Oracle, probes: Iterable[Probe]) -> list[Rehearsal]:
+    """One for each kind of call among the probes. They hold shapes, and no values."""
+    task, found = oracle.task, []
+
+    @cache
+    def inputs(probe: Probe) -> Any:
+        with oracle.as_dropped(probe):
+            drawn = task.inputs.draw(probe, oracle.build_seed)
+        return tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), drawn)
+
+    for probe in dict.fromkeys(map(_kind, probes)):
+        with suppress(Dropped, torch.OutOfMemoryError, MemoryError):  # The probe itself deals with those.
+            rehearsal = Rehearsal(
+                inputs=inputs(Probe(probe.shape, "own", probe.dtype, scalars=probe.scalars)),
+                arguments=task.arguments(probe.shape, oracle.build_seed, probe.scalars),
+                dtype=getattr(torch, probe.dtype) if probe.dtype else None,
+                training=task.training and not probe.evaluating,
+                layouts=probe.layouts,
+                backward=probe.backward or ("once" if task.training_step else None),
+                config=probe.config,
+            )
+            found.append(rehearsal)
+    return found
+
+
+def _kind(probe: Probe) -> Probe:
+    """What can change the kernels that a call needs."""
+    kept = ("dtype", "scalars", "evaluating", "layouts", "config")
+    backward = probe.backward if probe.backward in (None, "partial") else "once"
+    return Probe(probe.shape, "own", backward=backward, **{name: getattr(probe, name) for name in kept})
