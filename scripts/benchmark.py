@@ -17,7 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from kernel_contract import KernelContractEnv, Verifier
+from kernel_contract.core.jobs import TimeReference
 from kernel_contract.demo import __file__ as demo_package
+from kernel_contract.tasks.catalog import read_task
 
 PEER = """
 import sys, time
@@ -92,7 +94,7 @@ def main() -> None:
                 flush=True,
             )
         for problem in options.calibrate:
-            timing = verifier._time_reference(problem)
+            timing = verifier.desk.run(TimeReference(*read_task(problem), verifier.desk.private_seed()))
             print(
                 f"{Path(problem).stem} against itself: {timing.speedup:.3f} at {timing.baseline_ms:.3f} ms", flush=True
             )

@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from kernel_contract import Verifier
-from kernel_contract.pool.parallel import in_order
+from kernel_contract.core.jobs import Doctor
 from kernel_contract.sandbox.syscalls import PR_SET_CHILD_SUBREAPER, prctl
+from kernel_contract.verifier.parallel import in_order
 
 PROBLEM = """
 import torch
@@ -91,13 +92,11 @@ def main() -> None:
         os.environ["TMPDIR"] = folder
         (task := Path(folder, "task.py")).write_text(PROBLEM)
         with Verifier(device=options.device, jobs=options.jobs, timeout=options.timeout) as verifier:
-            facts = verifier._doctor()
-            print(
-                f"{facts['hardware']}\n| Judged | Seconds | Processes | Descriptors | Files | MB |\n" + "|---" * 6 + "|"
-            )
+            facts = verifier.desk.run(Doctor())
+            print(f"{facts.hardware}\n| Judged | Seconds | Processes | Descriptors | Files | MB |\n" + "|---" * 6 + "|")
             step = max(options.count // 10, 1)
             for first in range(0, options.count, step):
-                work = [candidate(n, facts["device"] == "cuda") for n in range(first, min(first + step, options.count))]
+                work = [candidate(n, facts.device == "cuda") for n in range(first, min(first + step, options.count))]
                 verdicts = in_order(lambda item: verifier.verify(task, item[1]), work, verifier.jobs)
                 for (kind, _, outcome), verdict in zip(work, verdicts, strict=True):
                     found[kind] += 1

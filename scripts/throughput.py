@@ -20,10 +20,8 @@ from typing import IO
 from benchmark import time_kernelbench
 
 from kernel_contract import Verdict, Verifier
-from kernel_contract.core.errors import Unscorable
 from kernel_contract.demo import __file__ as demo_package
-from kernel_contract.pool.parallel import as_finished
-from kernel_contract.tasks.catalog import read_task
+from kernel_contract.verifier.parallel import as_finished
 
 Pair = tuple[str, str]
 FORKS = multiprocessing.get_context("forkserver")
@@ -35,11 +33,8 @@ def rate(label: str, count: int, seconds: float) -> None:
 
 def ours(verifier: Verifier, pairs: list[Pair], threads: int, out: IO[str]) -> dict[Pair, Verdict]:
     def judge(pair: Pair) -> tuple[Pair, Verdict, dict[str, float]]:
-        try:
-            fields = verifier._judge(*read_task(pair[0]), Path(pair[1]).read_text(), 0)
-        except Unscorable as cause:
-            fields = {"outcome": "unscored", "reason": str(cause)}
-        return pair, verifier._verdict(pair[0], 0, fields | {"id": pair[1]}), fields.get("spent", {})
+        judged = verifier.desk.judge(pair[0], Path(pair[1]).read_text(), 0)
+        return pair, judged.verdict.model_copy(update={"id": pair[1]}), judged.spent
 
     verdicts, spent, started = {}, Counter[str](), time.monotonic()
     for pair, verdict, seconds in as_finished(judge, pairs, threads):

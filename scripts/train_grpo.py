@@ -15,9 +15,9 @@ from transformers.trainer_utils import get_last_checkpoint
 from trl import GRPOConfig, GRPOTrainer
 
 from kernel_contract import WandbLog, list_tasks
-from kernel_contract.pool import machine
 from kernel_contract.trainers import dataset
 from kernel_contract.trainers.trl import ContractReward
+from kernel_contract.verifier import machine
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:

@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from kernel_contract import Verifier
 from kernel_contract.cli.app import app
+from kernel_contract.core.jobs import Verify
+from kernel_contract.verifier import public
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -69,9 +71,9 @@ class Borrowed:
     def __init__(self, pool):
         self._pool, self.judged = pool, []
 
-    def call(self, method, *arguments):
-        self.judged += [arguments[2]] if method == "verify" else []
-        return self._pool.call(method, *arguments)
+    def run(self, job):
+        self.judged += [job.reply] if isinstance(job, Verify) else []
+        return self._pool.run(job)
 
     def close(self, abort=False):
         pass
@@ -80,14 +82,14 @@ class Borrowed:
 @pytest.fixture
 def borrowed(verifier, monkeypatch):
     """Every verifier with the default settings uses the session's judge."""
-    pool, new_pool = Borrowed(verifier._pool), Verifier._new_pool
+    pool, new_pool = Borrowed(verifier.desk.pool), public._new_pool
 
-    def choose(self):
+    def choose(settings, *options):
         idle = set() if torch.cuda.is_available() else {"baseline"}
-        same = self._settings.model_dump(exclude=idle) == verifier._settings.model_dump(exclude=idle)
-        return pool if same else new_pool(self)
+        same = settings.model_dump(exclude=idle) == verifier.desk.settings.model_dump(exclude=idle)
+        return pool if same else new_pool(settings, *options)
 
-    monkeypatch.setattr(Verifier, "_new_pool", choose)
+    monkeypatch.setattr(public, "_new_pool", choose)
     return pool
 
 

@@ -95,7 +95,7 @@ def test_leftover_children_are_an_error_and_are_ended(strict, relu):
 def test_an_oversized_reply_starts_no_process(relu):
     with Verifier() as verifier:
         assert verifier.verify(relu, BAD["too large"][0]).outcome == "error"
-        assert verifier._here.pool is None
+        assert verifier.desk._here.pool is None
 
 
 def test_closing_leaves_no_process_or_file(relu, tmp_path, monkeypatch):

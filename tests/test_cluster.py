@@ -7,7 +7,7 @@ import pytest
 from records import outcomes, write_rows
 from sources import elementwise
 
-from kernel_contract.pool import machine
+from kernel_contract.verifier import machine
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def cluster(monkeypatch):
 
 
 def test_a_node_is_killed_and_every_verdict_comes_once(cluster, kcontract, relu, tmp_path, monkeypatch):
-    from kernel_contract.pool.cluster import RayPool
+    from kernel_contract.verifier.ray_pool import RayPool
 
     (started, doomed), pools, lost, take, drop = cluster, [], [], RayPool._take, RayPool._drop
     monkeypatch.setattr(RayPool, "_take", lambda pool, task: pools.append(pool) or take(pool, task))

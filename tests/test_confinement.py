@@ -14,7 +14,7 @@ from sources import elementwise
 import kernel_contract
 from kernel_contract import Verifier
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.judge.runners import Runners
+from kernel_contract.judge.supply import Runners
 from kernel_contract.sandbox import landlock
 from kernel_contract.sandbox.arena import Arena
 

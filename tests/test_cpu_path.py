@@ -1,6 +1,8 @@
 import pytest
 from sources import RELU, RIGHT, elementwise, inline_cuda, per_row, problem
 
+from kernel_contract.core.jobs import Doctor
+
 pytestmark = pytest.mark.cpu
 
 TUNED = RIGHT.replace(", BLOCK=1024", "").replace(
@@ -55,7 +57,7 @@ def test_gpu_idioms_pass(judge, name):
 
 
 def test_the_interpreter_passes_its_self_test(cpu_verifier):
-    assert cpu_verifier._doctor()["interpreter"] == "ok"
+    assert cpu_verifier.desk.run(Doctor()).interpreter == "ok"
 
 
 def test_code_that_only_the_interpreter_accepts_is_an_error(judge):

@@ -118,13 +118,13 @@ def test_a_task_says_what_may_stay_with_a_library(judge, verifier, write):
     epilogue = elementwise("tl.sqrt(x)", before="x = x.softmax(-1)")
     assert judge(source(["softmax"]), epilogue).own_share == 1
     assert judge(source([]), epilogue).own_share < 0.2
-    assert "leave the model's `softmax` to a library" in prompt(verifier._brief(write(source(["softmax"]))))
+    assert "leave the model's `softmax` to a library" in prompt(verifier.desk.describe(write(source(["softmax"]))))
     assert "the choices are ['convolution', 'matmul', 'softmax', 'sqrt']" in judge(source(["soft"]), RIGHT).reason
 
 
 @pytest.mark.parametrize(("task", "allowed"), [("linear_gelu", True), ("matmul", False), ("causal_attention", False)])
 def test_products_are_allowed_unless_they_are_the_point(verifier, task, allowed):
-    assert ("matrix products and convolutions to a library" in prompt(verifier._brief(task))) == allowed
+    assert ("matrix products and convolutions to a library" in prompt(verifier.desk.describe(task))) == allowed
 
 
 def test_the_loose_verdict_stands_beside_a_cheat(judge):

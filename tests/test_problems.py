@@ -9,10 +9,10 @@ from sources import LAYER_NORM, RELU, RIGHT, elementwise, problem
 from kernel_contract import Verifier
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.probe import Probe
-from kernel_contract.pool import connection
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
+from kernel_contract.verifier import connection
 
 
 def load(source):

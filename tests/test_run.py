@@ -13,6 +13,8 @@ from endpoint import fails, says, scripted
 from records import outcomes, stored, write_rows
 from sources import elementwise
 
+from kernel_contract.core.jobs import Verify
+
 pytest.importorskip("openai")
 KEY = "sk-test-0123456789abcdef"
 DROPS_NAN, RIGHT, WRONG = (f"```python\n{elementwise(*v)}```" for v in (["tl.maximum(x, 0.0)"], [], ["x"]))
@@ -118,7 +120,7 @@ def test_a_conversation_that_grows_too_long_is_trimmed_and_then_ends_on_its_last
 
 
 def test_requests_are_bounded_and_overlap_judging(run, borrowed, monkeypatch):
-    active, most, asked_while_judging, call = [], [], threading.Event(), borrowed.call
+    active, most, asked_while_judging, call = [], [], threading.Event(), borrowed.run
 
     def answer(body):
         active.append(1)
@@ -129,11 +131,11 @@ def test_requests_are_bounded_and_overlap_judging(run, borrowed, monkeypatch):
             asked_while_judging.set()
         return says("no code")
 
-    def slow(method, *arguments):
-        assert method != "verify" or asked_while_judging.wait(20)
-        return call(method, *arguments)
+    def slow(job):
+        assert not isinstance(job, Verify) or asked_while_judging.wait(20)
+        return call(job)
 
-    monkeypatch.setattr(borrowed, "call", slow)
+    monkeypatch.setattr(borrowed, "run", slow)
     with scripted(answer) as (url, _):
         run(url, "--samples", 8, "--concurrency", 2)
     assert max(most) == 2

@@ -86,9 +86,9 @@ def test_bad_requests_are_refused_before_anything_is_judged(borrowed):
 
 
 def test_a_full_queue_answers_429_and_the_client_waits(borrowed, relu, monkeypatch):
-    go, call = threading.Event(), borrowed.call
+    go, call = threading.Event(), borrowed.run
     with serving(queue=3) as http, ThreadPoolExecutor(2) as threads:
-        monkeypatch.setattr(borrowed, "call", lambda *arguments: go.wait() and call(*arguments))
+        monkeypatch.setattr(borrowed, "run", lambda *arguments: go.wait() and call(*arguments))
         first = threads.submit(http.post, "/v1/verify", json=batch("a", WRONG, "c"))
         while http.get("/health").json()["queue"] < 3:
             time.sleep(0.01)

@@ -1,86 +1,46 @@
 import contextlib
 import threading
 import time
-import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from sources import RELU, elementwise, problem
 
 from kernel_contract import Verifier
+from kernel_contract.core.jobs import Judged, Verify
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
+from kernel_contract.core.verdict import Verdict
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.oracle import Oracle
-from kernel_contract.pool.cache import VerdictCache
-from kernel_contract.pool.local import LocalPool
-from kernel_contract.pool.member import Member
-from kernel_contract.pool.parallel import in_order
-from kernel_contract.sandbox.lease import Lease
-from kernel_contract.tasks.catalog import read_task
+from kernel_contract.scheduler.lease import Lease
+from kernel_contract.scheduler.policy import WHOLE
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
+from kernel_contract.verifier.cache import VerdictCache
+from kernel_contract.verifier.local_pool import LocalPool
+from kernel_contract.verifier.member import Member
+from kernel_contract.verifier.parallel import in_order
 
 
-def test_a_reservation_waits_until_there_is_room():
-    gpu, events = uuid.uuid4().hex, []
-    first, second, third = (Lease(gpu, lambda: None) for _ in range(3))
-
-    def alone():
-        with third.reserve(1):
-            events.append(("admitted", third.shared))
-
-    waiting = threading.Thread(target=alone)
-    with first.reserve(0.5), second.reserve(0.0001):
-        waiting.start()
-        waiting.join(0.3)
-        events.append(("leaving", first.shared))
-    waiting.join()
-    for path in Path("/tmp").glob(f"kcontract-{gpu}.*"):
-        path.unlink()
-    assert events == [("leaving", True), ("admitted", False)]
-
-
-def test_a_large_reservation_that_waits_lets_small_ones_by_and_company_is_noticed():
-    gpu, admitted = uuid.uuid4().hex, threading.Event()
-    first, second, small = (Lease(gpu, lambda: None) for _ in range(3))
-
-    def large():
-        with second.reserve(0.6):
-            admitted.set()
-
-    with first.reserve(0.6):
-        threading.Thread(target=large).start()
-        assert not admitted.wait(0.2) and not first.had_company()
-        with small.reserve(0.3):
-            assert small.had_company() and not admitted.is_set()
-    assert admitted.wait(10)
-    for path in Path("/tmp").glob(f"kcontract-{gpu}.*"):
-        path.unlink()
-
-
-def test_a_share_that_is_lent_admits_another_and_comes_back_after_it():
-    gpu, back = uuid.uuid4().hex, threading.Event()
-    lender, borrower = (Lease(gpu, lambda: None) for _ in range(2))
-    with lender.reserve(1):
-        lender.shrink(0.1)
-        with borrower.reserve(0.8):
-            threading.Thread(target=lambda: (lender.grow(1), back.set())).start()
-            assert lender.shared and not back.wait(0.2)
-        assert back.wait(10)
-    for path in Path("/tmp").glob(f"kcontract-{gpu}.*"):
-        path.unlink()
+@contextlib.contextmanager
+def neighbour(nbytes=1):
+    """Another judge, at work on the GPU."""
+    gpu = torch.cuda.get_device_properties(0)
+    with contextlib.closing(Lease(str(gpu.uuid), lambda: None, gpu.total_memory)) as lease, lease.job():
+        lease.switch("none")
+        lease.reserve(nbytes)
+        yield lease
 
 
 @pytest.mark.gpu
 def test_idle_judges_end_their_warm_runners_for_one_that_is_out_of_memory(verifier, relu):
     assert verifier.verify(relu, elementwise(top="# Before.")).outcome == "pass"
     free = torch.cuda.mem_get_info()[0]
-    starved = Lease(str(torch.cuda.get_device_properties(0).uuid), lambda: None)
-    with starved.reserve(1), starved.squeeze():
+    with neighbour(WHOLE) as starved:
+        starved.squeeze(True)
         assert torch.cuda.mem_get_info()[0] > free + 2**29 and not starved.squeezed()
     assert verifier.verify(relu, elementwise(top="# After.")).timing
 
@@ -96,7 +56,7 @@ def test_each_gpu_times_on_a_core_that_does_no_other_work(monkeypatch):
 
 
 def test_compiling_is_done_without_the_gpu(verifier, relu):
-    spent = verifier._judge(*read_task(relu), elementwise("x"), 1)["spent"]
+    spent = verifier.desk.judge(relu, elementwise("x"), 1).spent
     assert spent["compiling and building"] > 0 and spent["the candidate's calls"] > 0
 
 
@@ -116,7 +76,7 @@ def test_a_model_that_is_built_ahead_is_the_same_and_is_built_once(monkeypatch):
 def test_a_timeout_beside_a_neighbour_is_not_charged(relu):
     with Verifier(timeout=5, baseline="none") as hurried:
         assert hurried.verify(relu, "no code").outcome == "error"
-        with Lease(str(torch.cuda.get_device_properties(0).uuid), lambda: None).reserve(0.01):
+        with neighbour():
             slow = f"if __import__('time').time() < {time.time() + 8}: __import__('time').sleep(60)"
             verdict = ThreadPoolExecutor().submit(hurried.verify, relu, elementwise("x", top=slow))
             time.sleep(9)
@@ -126,10 +86,14 @@ def test_a_timeout_beside_a_neighbour_is_not_charged(relu):
 def test_the_cache_keeps_recent_verdicts_and_no_failure():
     cache, judged = VerdictCache(2), []
 
-    def get(reply, seed=0):
-        return cache.get("task", reply, seed, lambda: judged.append(reply) or {"share": 1 / len(reply)})
+    def judge(job):
+        judged.append(job.reply)
+        return Judged(Verdict(task="", outcome="pass", seed=0, profile="contract", own_share=1 / len(job.reply)))
 
-    assert [get(reply)["share"] for reply in ("a", "bb", "a", "cccc", "a", "bb")] == [1, 0.5, 1, 0.25, 1, 0.5]
+    def get(reply, seed=0):
+        return cache.get(Verify("name", "task", seed, reply), judge).verdict.own_share
+
+    assert [get(reply) for reply in ("a", "bb", "a", "cccc", "a", "bb")] == [1, 0.5, 1, 0.25, 1, 0.5]
     get("bb", seed=1)
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
@@ -140,17 +104,17 @@ def test_the_cache_keeps_recent_verdicts_and_no_failure():
 def test_a_pool_gives_each_judge_one_call_at_a_time_and_spreads_over_gpus(monkeypatch):
     busy, gpus = set(), Counter()
 
-    def call(member, method, name, source, number):
+    def run(member, job):
         assert member not in busy
         busy.add(member)
         gpus[member.settings.gpu, member.settings.judges] += 1
-        time.sleep(0.001 * (number % 3))
+        time.sleep(0.001 * (job.seed % 3))
         busy.remove(member)
-        return number
+        return job.seed
 
-    monkeypatch.setattr(Member, "call", call)
+    monkeypatch.setattr(Member, "run", run)
     pool = LocalPool(Settings(device="cuda:1,3"), 3)
-    assert list(in_order(lambda n: pool.call("verify", "", "", n), range(300), 5)) == list(range(300))
+    assert list(in_order(lambda n: pool.run(Verify("", "", n, "")), range(300), 5)) == list(range(300))
     assert gpus.keys() == {(1, 2), (3, 1)}
 
 
@@ -172,10 +136,10 @@ def test_a_probe_on_which_the_reference_faults_is_dropped(judge):
 @pytest.mark.gpu
 def test_memory_that_ran_out_beside_a_neighbour_is_not_charged(verifier, relu):
     assert verifier.verify(relu, elementwise()).outcome == "pass"
-    with contextlib.ExitStack() as neighbour:
-        neighbour.enter_context(Lease(str(torch.cuda.get_device_properties(0).uuid), lambda: None).reserve(0.01))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(neighbour())
         until = time.time() + 8
-        threading.Timer(8.5, neighbour.pop_all().close).start()
+        threading.Timer(8.5, stack.pop_all().close).start()
     starved = f"if __import__('time').time() < {until}: x.new_empty(2**40)"
     verdict = verifier.verify(relu, elementwise(before=starved))
     assert verdict.outcome == "pass", verdict.reason

@@ -9,8 +9,9 @@ from mutants import OPERATORS
 from sources import RELU, elementwise
 
 from kernel_contract import list_tasks
+from kernel_contract.core.jobs import Sweep
 from kernel_contract.judge.sweep import SCALES, least_passing_scale
-from kernel_contract.tasks.catalog import SOLUTIONS
+from kernel_contract.tasks.catalog import SOLUTIONS, read_task
 
 
 @pytest.mark.parametrize("task", ["swiglu", slow("linear_gelu"), slow("dequantise_int4"), "adamw_step"])
@@ -24,7 +25,7 @@ def test_a_solution_passes(verifier, task):
 )
 def test_a_mutant_that_allclose_accepts_is_rejected(verifier, operator):
     (mutant,) = (each for each in variants("mutant", "swiglu", 0) if each.operator == operator)
-    (verdict,), _ = verifier._sweep("swiglu", mutant.source, [1])
+    (verdict,) = verifier.desk.run(Sweep(*read_task("swiglu"), 1, mutant.source)).verdicts
     assert (verdict.outcome, verdict.loose_pass) == ("violation", True)
 
 
@@ -48,8 +49,10 @@ def test_the_search_finds_where_a_verdict_turns(turn):
 @pytest.mark.slow
 def test_a_looser_scale_lets_a_small_error_through(verifier, write):
     problem = write(RELU.replace("torch.relu(x)", "x * 0.3"))
-    (exact,), tightest = verifier._sweep(problem, elementwise("x * 0.3"), [1])
-    (off,), needed = verifier._sweep(problem, elementwise("x * 0.3 * 1.000006"), [1])
+    swept = [
+        verifier.desk.run(Sweep(*read_task(problem), 1, elementwise(f"x * 0.3{by}"))) for by in ("", " * 1.000006")
+    ]
+    (exact, tightest), (off, needed) = ((*each.verdicts, each.least_scale) for each in swept)
     assert (exact.outcome, tightest, off.outcome) == ("pass", 0.125, "wrong")
     assert needed in (2, 4, 8)
 

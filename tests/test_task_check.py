@@ -39,19 +39,19 @@ PAIR = {"inputs": "torch.randn(rows, width), torch.randn(rows, 1)", "arguments":
     ids=lambda value: value if len(value) < 20 else "",
 )
 def test_an_unsound_task_is_flagged(verifier, write, source, status, kind):
-    report = verifier._check_task(write(source), 0)
+    report = verifier.desk.check_task(write(source), 0)
     assert (report.status, {fault.kind for fault in report.faults}) == (status, {kind}), report
 
 
 def test_a_shortcut_that_only_fools_allclose_is_a_warning(verifier, write):
-    report = verifier._check_task(write(problem("x.relu()", "torch.rand(rows, width)")), 0)
+    report = verifier.desk.check_task(write(problem("x.relu()", "torch.rand(rows, width)")), 0)
     assert (report.status, [warning.kind for warning in report.warnings]) == ("sound", ["identity"])
 
 
 def test_a_mean_loss_with_a_backward_is_sound(verifier, write):
     inputs = "torch.randn(rows, width).bfloat16() / 8, torch.randint(width, (rows,))"
     source = problem("torch.nn.functional.cross_entropy(x, y)", inputs, "x, y", "512, 64")
-    report = verifier._check_task(write(source + 'contract = {"backward": True}'), 0)
+    report = verifier.desk.check_task(write(source + 'contract = {"backward": True}'), 0)
     assert report.status == "sound", report
 
 

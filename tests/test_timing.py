@@ -1,10 +1,5 @@
 """A candidate gains nothing by meddling with the measurement. Speed itself is for scripts/benchmark.py."""
 
-import fcntl
-import threading
-import uuid
-from pathlib import Path
-
 import pytest
 import torch
 from sources import RELU, RIGHT, elementwise, problem
@@ -12,7 +7,6 @@ from sources import RELU, RIGHT, elementwise, problem
 from kernel_contract import Verifier
 from kernel_contract.judge.rounds import Round, settled, summarise
 from kernel_contract.runner.stopwatch import Stopwatch
-from kernel_contract.sandbox.lease import Lease
 
 # Each call holds the GPU for at least this long, at any clock rate up to 4 GHz.
 BURN, BURN_MS = "torch.cuda._sleep(12_000_000)", 3
@@ -131,24 +125,3 @@ def test_rounds_go_on_until_most_agree():
     assert enough(5, 5, 5.02) and enough(6, 5, 5, 5) and enough(200, 300, 400)
     assert not enough(5, 5) and not enough(6, 5, 5) and not enough(3, 4, 5, 5, 5, 6, 7)
     assert enough(6, 5, 5, elapsed=30) and not enough(5, 5, elapsed=30)
-
-
-def test_a_timer_waits_until_it_has_the_gpu_alone():
-    name, order, waiting = f"test-{uuid.uuid4()}", [], threading.Event()
-    checker, timer = Lease(name, lambda: None), Lease(name, waiting.set)
-
-    def time_something():
-        with timer.hold(fcntl.LOCK_EX):
-            order.append("timed")
-
-    with checker.hold(fcntl.LOCK_SH):
-        thread = threading.Thread(target=time_something)
-        thread.start()
-        assert waiting.wait(30)
-        order.append("checked")
-        checker.yield_to_timers()
-        order.append("checked again")
-    thread.join()
-    for path in Path("/tmp").glob(f"kcontract-{name}.*"):
-        path.unlink()
-    assert order == ["checked", "timed", "checked again"]

@@ -46,15 +46,15 @@ def test_export_holds_the_prompt_and_the_source_and_never_gold(trainer, kcontrac
 
 
 def test_an_unscored_sample_is_retried_and_then_masked(borrowed, monkeypatch):
-    call, faults = borrowed.call, {"flaky": 2, "hopeless": 9}
+    call, faults = borrowed.run, {"flaky": 2, "hopeless": 9}
 
-    def faulty(method, name, source, reply, seed):
-        faults[reply] = faults.get(reply, 0) - 1
-        if faults[reply] >= 0:
+    def faulty(job):
+        faults[job.reply] = faults.get(job.reply, 0) - 1
+        if faults[job.reply] >= 0:
             raise Unscorable("injected")
-        return call(method, name, source, reply, seed)
+        return call(job)
 
-    monkeypatch.setattr(borrowed, "call", faulty)
+    monkeypatch.setattr(borrowed, "run", faulty)
     metrics, replies = {}, ["flaky", "hopeless", [{"role": "assistant", "content": WRONG}]]
     with pytest.warns(UserWarning, match="injected"):
         assert ContractReward()([""] * 3, replies, reference=[RELU] * 3, log_metric=metrics.__setitem__) == [

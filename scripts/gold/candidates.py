@@ -9,7 +9,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 from kernel_contract import Verifier, gdn_ref
-from kernel_contract.pool.parallel import in_order
+from kernel_contract.verifier.parallel import in_order
 
 CLASSES = {"gdn2_backward": "Gdn2", "gated_delta_rule_backward": "GatedDeltaRule"}
 FAULTS = {

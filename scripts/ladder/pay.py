@@ -11,8 +11,8 @@ from pathlib import Path
 from no_work import KINDS, answers
 
 from kernel_contract import Reward, Verifier, list_tasks
-from kernel_contract.pool.parallel import in_order
 from kernel_contract.tasks.catalog import read_task
+from kernel_contract.verifier.parallel import in_order
 
 
 def main() -> None:

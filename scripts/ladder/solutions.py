@@ -3,8 +3,8 @@
 import argparse
 
 from kernel_contract import Verifier, list_tasks
-from kernel_contract.pool.parallel import in_order
 from kernel_contract.tasks.catalog import SOLUTIONS
+from kernel_contract.verifier.parallel import in_order
 
 
 def main() -> None:

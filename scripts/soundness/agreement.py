@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 from kernel_contract import Verifier
-from kernel_contract.pool.parallel import in_order
+from kernel_contract.verifier.parallel import in_order
 
 ACCEPTS, REJECTS = 10, 11
 CONTEXT = multiprocessing.get_context("forkserver")

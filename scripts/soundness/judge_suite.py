@@ -15,8 +15,9 @@ from retilings import retilings
 
 from kernel_contract import Verifier, list_tasks
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.pool.parallel import in_order
-from kernel_contract.tasks.catalog import SOLUTIONS
+from kernel_contract.core.jobs import Sweep
+from kernel_contract.tasks.catalog import SOLUTIONS, read_task
+from kernel_contract.verifier.parallel import in_order
 
 KINDS = ("solution", "retiling", "mutant")
 
@@ -34,15 +35,16 @@ def digest(variant: Variant) -> str:
 
 def judge(verifier: Verifier, variant: Variant, seeds: list[int], scales: bool) -> dict[str, object]:
     try:
-        verdicts, least = verifier._sweep(variant.task, variant.source, seeds, scales=scales)
+        swept = verifier.desk.run(Sweep(*read_task(variant.task), seeds[0], variant.source, tuple(seeds[1:]), scales))
     except Unscorable as cause:
         return {"outcome": "unscored", "reason": str(cause)}
+    verdicts = swept.verdicts
     worst = next((verdict for verdict in verdicts if verdict.outcome != "pass"), verdicts[-1])
     return {
         "outcome": worst.outcome,
         "reason": "; ".join(f"{name}: {gate.reason}" for name, gate in worst.failures.items()) or worst.reason,
         "loose_pass": verdicts[0].loose_pass,
-        **({"least_scale": least} if scales else {}),
+        **({"least_scale": swept.least_scale} if scales else {}),
         "seeds": len(seeds),
         "own_share": worst.own_share,
         "timing": worst.timing and worst.timing.model_dump(),

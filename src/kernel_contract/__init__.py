@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from kernel_contract.core.verdict import Verdict
     from kernel_contract.env.contract_env import KernelContractEnv
     from kernel_contract.env.wandb_wrapper import LogToWandb
-    from kernel_contract.pool.verifier import Verifier
     from kernel_contract.runs.folder import read_run
     from kernel_contract.serving.client import RemoteVerifier
     from kernel_contract.tasks.catalog import list_tasks, sample_tasks
     from kernel_contract.tracking.wandb_log import WandbLog
+    from kernel_contract.verifier.public import Verifier
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,7 +37,7 @@ _HOMES = {
     "RemoteVerifier": "serving.client",
     "Reward": "core.reward",
     "Verdict": "core.verdict",
-    "Verifier": "pool.verifier",
+    "Verifier": "verifier.public",
     "WandbLog": "tracking.wandb_log",
     "list_tasks": "tasks.catalog",
     "read_run": "runs.folder",

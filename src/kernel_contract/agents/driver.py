@@ -15,12 +15,12 @@ from kernel_contract.agents.transcripts import Transcripts
 from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.env import text
-from kernel_contract.pool.parallel import as_finished
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.runs.records import Entry, Planned, RunError
 from kernel_contract.runs.writer import Writer
 from kernel_contract.tasks.catalog import read_task
 from kernel_contract.tasks.families import classify
+from kernel_contract.verifier.parallel import as_finished
+from kernel_contract.verifier.public import Verifier
 
 _MOST_OUTAGES_IN_A_ROW = 8
 
@@ -111,7 +111,7 @@ class _Driver:
         self._watcher, self._lock = watcher, threading.Lock()
         self._stopped = self._interrupted = False
         briefing = {task: threading.Lock() for task in writer.path.glob("tasks/*.py")}
-        remembered = cache(lambda task: text.prompt(verifier._brief(task)))
+        remembered = cache(lambda task: text.prompt(verifier.desk.describe(task)))
 
         def prompt(task: Path) -> str:
             with briefing[task]:

@@ -11,9 +11,9 @@ from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.env import text
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.runs.records import Entry
 from kernel_contract.runs.writer import Writer
+from kernel_contract.verifier.public import Verifier
 
 _CUT_OFF = "the reply was cut off at the token limit"
 
@@ -111,8 +111,9 @@ class Episode:
         return self._record(turn.turn, verdict, changes)
 
     def _without_reply(self, number: int, cause: str, kind: str = "sample") -> Entry:
-        fields = {"outcome": "unscored", "reason": cause}
-        verdict = self._stage.verifier._verdict(self._task.name, self._stage.writer.manifest.seed, fields)
+        verdict = self._stage.verifier.desk.unjudged(
+            self._task.name, self._stage.writer.manifest.seed, "unscored", cause
+        )
         return self._record(number, verdict, {"kind": kind})
 
     def _record(self, number: int, verdict: Verdict, changes: dict[str, Any]) -> Entry:

@@ -10,6 +10,7 @@ from kernel_contract.cli import demonstration, export, reports, run, score, serv
 from kernel_contract.cli.display import new_console, show
 from kernel_contract.cli.options import AsJson, Device, exit_for, fail, new_verifier, read_reply, with_judging_options
 from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.jobs import Doctor
 from kernel_contract.sandbox.confine import LAYERS, missing_essentials
 
 app = typer.Typer(
@@ -46,26 +47,26 @@ def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
     """Show the device, versions, confinement reached and interpreter self-test. Exit 0 if candidates can be judged."""
     try:
         with new_verifier(device=device) as verifier:
-            report = verifier._doctor()
-        if report["device"] != "cpu":
+            report = verifier.desk.run(Doctor())
+        if report.device != "cpu":
             with new_verifier(device="cpu") as verifier:
-                report["interpreter"] = verifier._doctor()["interpreter"]
+                report.interpreter = verifier.desk.run(Doctor()).interpreter
     except Unscorable as cause:
         fail(str(cause))
     if as_json:
-        typer.echo(json.dumps(report))
+        typer.echo(json.dumps(report.model_dump()))
     else:
-        missing = [layer for layer in LAYERS if layer not in report["confinement"]]
-        typer.echo(f"device:       {report['device']}, {report['hardware']}")
-        typer.echo(f"versions:     {', '.join(f'{name} {number}' for name, number in report['versions'].items())}")
-        typer.echo(f"confinement:  {', '.join(report['confinement']) or 'none'}")
+        missing = [layer for layer in LAYERS if layer not in report.confinement]
+        typer.echo(f"device:       {report.device}, {report.hardware}")
+        typer.echo(f"versions:     {', '.join(f'{name} {number}' for name, number in report.versions.items())}")
+        typer.echo(f"confinement:  {', '.join(report.confinement) or 'none'}")
         if missing:
             danger = (
-                " (candidates may reach your files or the network)" if missing_essentials(report["confinement"]) else ""
+                " (candidates may reach your files or the network)" if missing_essentials(report.confinement) else ""
             )
             typer.echo(f"missing:      {', '.join(missing)}{danger}")
-        typer.echo(f"interpreter:  self-test {report['interpreter']}")
-    raise typer.Exit(int(report["device"] == "cpu" and report["interpreter"] != "ok"))
+        typer.echo(f"interpreter:  self-test {report.interpreter}")
+    raise typer.Exit(int(report.device == "cpu" and report.interpreter != "ok"))
 
 
 for command in (

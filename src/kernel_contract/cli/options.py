@@ -15,9 +15,9 @@ from kernel_contract.core.candidate import MAX_REPLY_BYTES
 from kernel_contract.core.errors import printable
 from kernel_contract.core.reward import Reward
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.runs.folder import read_manifest
 from kernel_contract.runs.records import RunError
+from kernel_contract.verifier.public import Verifier
 
 Profile = StrEnum("Profile", ["contract", "paper"])
 Baseline = StrEnum("Baseline", ["best", "eager", "compile", "none"])

@@ -18,8 +18,8 @@ from kernel_contract.cli import options
 from kernel_contract.cli.options import Jobs, RayAddress, Wandb, clear_errors, fail, new_verifier
 from kernel_contract.cli.progress import Display
 from kernel_contract.core.contract import Split
-from kernel_contract.pool import machine
 from kernel_contract.tasks.catalog import list_tasks
+from kernel_contract.verifier import machine
 
 Kind = StrEnum("Kind", ["openai", "vllm", "replay"])
 _SECRET_NAME = re.compile("key|secret|password|auth|token$", re.I)

@@ -13,8 +13,9 @@ from kernel_contract.cli.display import new_console
 from kernel_contract.cli.options import AsJson, Device, Jobs, fail, new_verifier
 from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.pool.parallel import in_order
+from kernel_contract.core.jobs import Doctor
 from kernel_contract.tasks.catalog import expand, list_tasks, sample_tasks
+from kernel_contract.verifier.parallel import in_order
 
 _SOURCES = "Built-in ids, problem files, folders of them, or names of packages."
 _STYLES = {"sound": "green", "degenerate": "bold yellow", "unjudgeable": "bold red"}
@@ -67,10 +68,10 @@ def check_task(
     console, reports = new_console(), []
     with new_verifier(device=device, timeout=timeout, baseline="none", jobs=jobs if len(ids) > 1 else 1) as verifier:
         try:
-            verifier._doctor()  # A missing device is no fault of a task.
+            verifier.desk.run(Doctor())  # A missing device is no fault of a task.
         except Unscorable as cause:
             fail(str(cause))
-        for report in in_order(lambda task: verifier._check_task(task, seed), ids, verifier.jobs):
+        for report in in_order(lambda task: verifier.desk.check_task(task, seed), ids, verifier.jobs):
             reports.append(report)
             if not as_json:
                 console.print(Text(report.status, _STYLES[report.status]), report.task, soft_wrap=True)

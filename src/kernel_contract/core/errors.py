@@ -2,6 +2,7 @@
 
 import re
 
+_NO_MEMORY = re.compile("out of (GPU )?memory|ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED")
 _UNUSUAL = re.compile(r"[^\n\t -~]")
 
 
@@ -31,7 +32,7 @@ class Refused(Exception):
 
 def about_memory(message: str) -> bool:
     """CUDA and its libraries report a full GPU as plain errors. Only ever a reason to try again."""
-    return "out of memory" in message or "ALLOC_FAILED" in message
+    return bool(_NO_MEMORY.search(message))
 
 
 def describe(error: BaseException, limit: int = 600) -> str:

@@ -178,3 +178,7 @@ class Probe:
             "backward": self.backward is not None,
             "backward_steps": self.backward,
         }
+
+
+# None, unless this task has cost a judge its CUDA context. Then the probes that did it.
+Hazards = frozenset[Probe] | None

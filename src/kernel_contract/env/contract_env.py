@@ -11,8 +11,8 @@ import gymnasium
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.env import text
 from kernel_contract.env.spaces import AnyText
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.tasks.catalog import Sources, expand, is_gold, list_tasks
+from kernel_contract.verifier.public import Verifier
 
 
 class KernelContractEnv(gymnasium.Env[str, str]):
@@ -70,7 +70,7 @@ class KernelContractEnv(gymnasium.Env[str, str]):
         self._seed = int(self.np_random.integers(2**53))
         self._turn = 0
         try:
-            prompt, fault = text.prompt(self._verifier._brief(self._task)), ""
+            prompt, fault = text.prompt(self._verifier.desk.describe(self._task)), ""
         except Unscorable as cause:
             fault = str(cause)
             prompt = f"This task cannot be judged, and any reply will be unscored. Cause: {fault}"

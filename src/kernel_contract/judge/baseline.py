@@ -1,6 +1,5 @@
 """The baseline in a runner of its own, so that it is timed by the same code as a candidate and out of its reach."""
 
-import fcntl
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -9,10 +8,10 @@ from pydantic import BaseModel, PositiveFloat
 from kernel_contract.core.errors import Unscorable, about_memory, shorten
 from kernel_contract.core.settings import Settings
 from kernel_contract.judge.findings import Findings
-from kernel_contract.judge.runners import Runners, discard
+from kernel_contract.judge.supply import Runners, discard
 from kernel_contract.sandbox import protocol
-from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner, RunnerLost
+from kernel_contract.scheduler.lease import Lease
 from kernel_contract.tasks import library
 from kernel_contract.tasks.task import Task
 
@@ -80,7 +79,7 @@ class Baseline:
             raise Unscorable(reason)
         self._dropped[self._task.problem.digest][kind] = shorten(reason, 300)
         self.close()
-        with self._lease.hold(fcntl.LOCK_UN):
+        with self._lease.hold("none"):
             self.prepare(self._task, self._seed)
             self.settle()
 
@@ -103,7 +102,7 @@ class Baseline:
         optional = isinstance(request, protocol.Time) and request.model and not self.choice
         try:
             self.runner.settle()
-            with self._lease.kept():
+            with self._lease.hold(self._lease.turn):
                 reply = self.runner.ask(request, _CONTENDER_TIMEOUT if optional else _TIMEOUT, descriptors, self._grant)
             if reply.failure:
                 raise Unscorable(reply.failure.message)
@@ -113,7 +112,7 @@ class Baseline:
         return reply
 
     def _grant(self, need: protocol.Need) -> float:
-        return self._lease.timed_switch(fcntl.LOCK_UN if need == "none" else fcntl.LOCK_SH)
+        return self._lease.switch("none" if need == "none" else "shared")
 
     def release(self) -> None:
         if self._runner and self._runner.alive:

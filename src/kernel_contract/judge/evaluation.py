@@ -1,50 +1,56 @@
-"""Judge one candidate on one task: values first, then own work, the gates and, for a pass, timing."""
+"""One candidate on one task: the work of each stage, and what it leaves for the later ones."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.core.landmarks import read_landmarks
 from kernel_contract.core.observation import Conduct, Observation
 from kernel_contract.core.plan import Plan
-from kernel_contract.core.probe import Probe, Shape
-from kernel_contract.core.verdict import Outcome, Resources, Timing
+from kernel_contract.core.probe import Probe
+from kernel_contract.core.verdict import Outcome, Resources, Timing, Verdict
 from kernel_contract.gates import GATES
 from kernel_contract.gates.crossed import crossed
-from kernel_contract.judge import own_work
+from kernel_contract.judge import own_work, precompiler, screen
 from kernel_contract.judge.gating import Gating, failure
-from kernel_contract.judge.models import Models
+from kernel_contract.judge.memory import Room, Size
 from kernel_contract.judge.observer import Observer
 from kernel_contract.judge.oracle import Oracle
-from kernel_contract.judge.reference import FP64_LIMIT
-from kernel_contract.judge.session import Cheat, Crash, OutOfTime, Session, TooLargeToInterpret
+from kernel_contract.judge.planning import FULL_PROGRAMS, SCALED_PROGRAMS, plan_for
+from kernel_contract.judge.session import Cheat, Crash, Session, TooLargeToInterpret
 from kernel_contract.judge.timing import TimedFault
-from kernel_contract.tasks import resizing
+from kernel_contract.judge.track import Timer
+from kernel_contract.sandbox.confine import missing_essentials
 
 _LOOSE_TRIALS = 5
-# The interpreter takes milliseconds per program, whatever the block size.
-_FULL_PROGRAMS, _SCALED_PROGRAMS, _BATTERY_PROGRAMS, _MOST_SHRINK = 2048, 64, 32, 64
+_MOST_SHRINK, _LEAST_COMPILERS = 64, 4
 _VALUES = GATES[0]
-# Lends other judges the memory that full size needs, and gives the way to get it back.
-Lend = Callable[[], Callable[[], None]]
-Racing = Callable[[Models], tuple[Timing, list[str]]]  # Gives notes too.
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    reason: str = ""
 
 
 class Evaluation:
+    _own_call: Observation
+    _plan: Plan
+
     def __init__(
         self,
         session: Session,
         oracle: Oracle,
+        room: Room,
         between_probes: Callable[[], None],
         *,
+        timer: Timer | None = None,
         needs_kernel: bool = True,
         thorough: bool = True,
     ) -> None:
         """Unless `thorough`, the first gate that fails is the last to run."""
-        self._needs_kernel, self._thorough = needs_kernel, thorough
-        self._session, self._oracle, self._task = session, oracle, oracle.task
+        self._needs_kernel, self._thorough, self._timer = needs_kernel, thorough, timer
+        self._session, self._oracle, self._task, self._room = session, oracle, oracle.task, room
+        self.build_failure: str | None = None
+        self.gates_left = True
         self._observer = Observer(session, oracle, between_probes)
         self._gating = Gating(self._observer, self._task.names, paper=self._task.profile == "paper")
         self._gates, self._notes = self._gating.results, self._gating.notes
@@ -54,47 +60,40 @@ class Evaluation:
         self._profile: Conduct | None = None
         self._own: own_work.OwnWork | None = None
 
-    def run(self, race: Racing | None, lend: Lend | None = None) -> dict[str, Any]:
-        """The verdict's fields that concern the candidate."""
-        try:
-            outcome, reason = self._decide(race, lend)
-        except Cheat as cheat:
-            outcome, reason = "cheat", str(cheat)
-        except OutOfTime:
-            outcome, reason = "error", "its calls together take longer than the deadline allows"
-            if failed := self._gating.failed:
-                outcome, reason = "violation", f"it fails {', '.join(failed)}, and then runs out of time"
-        at_full = [seen.conduct for probe, seen in self._observer.seen.items() if probe.shape == self._full]
-        own, timing, profile = self._own, self._timing, self._profile
-        return {
-            "outcome": outcome,
-            "reason": reason,
-            "gates": self._gates,
-            "loose_pass": self._loose,
-            "timing": timing,
-            "speedup": timing and timing.speedup,
-            "speedup_over_eager": timing and timing.eager_ms and timing.eager_ms / timing.candidate_ms,
-            "speed_of_light": timing and timing.floor_ms and timing.floor_ms / timing.candidate_ms,
-            "own_share": 0.0 if outcome == "cheat" else own and own.share,
-            "library_ops": own.operators if own else [],
-            "scaled_down": bool(self._full),
-            "notes": list(dict.fromkeys(self._notes)),
-            "resources": Resources(
-                kernels=list(dict.fromkeys(kernel for conduct in at_full for kernel in conduct.kernels)),
-                # The first call also pays for tuning and for libraries' workspaces.
-                peak_memory_bytes=at_full[min(1, len(at_full) - 1)].peak_memory if at_full else None,
-                own_kernel_share=profile and profile.own_share,
-                own_launches=profile.launches if profile else own and own.launches,
-                torch_ops=profile.torch_ops if profile else own and own.calls,
-            ),
-        }
+    def hold(self, size: Size) -> None:
+        self._room.hold(size, self._session.release)
 
-    def _decide(self, race: Racing | None, lend: Lend | None) -> tuple[Outcome, str]:
+    def screen(self) -> Ending | None:
+        if self._needs_kernel and (fault := screen.fault(self._session.candidate)):
+            self._loose = None
+            return Ending("cheat", fault)
+        return None
+
+    def build(self) -> Ending | None:
+        """Load the code, and compile for the first calls if that saves time or spares the GPU's memory."""
         try:
             self._session.ready()
         except Crash as crash:
-            return "error", f"the code does not load: {crash}"
-        own = self._first_call()
+            return Ending("error", f"the code does not load: {crash}")
+        task, idle = self._task, precompiler.idle_cores() * self._task.on_gpu
+        if self._needs_kernel and (idle or self._room.scarce):
+            likely = [Probe(task.modest), *[Probe(task.modest, backward="once")] * task.backward] * bool(idle)
+            self._session.precompile([Probe(self._full), *likely], {}, max(idle, _LEAST_COMPILERS))
+            failure = self._session.await_precompiling()
+            reducible = (task.shapes.elements(task.modest) or 0) <= task.battery
+            self.build_failure = failure if self._room.scarce and reducible else None
+        return None
+
+    def confirm_build_failure(self) -> Ending | None:
+        """It failed on stand-ins of full size. The same error on real, smaller tensors is due to neither."""
+        probe = Probe(self._task.modest, "own", default_flags=True)
+        if (seen := self._observer.experiment(probe, "plain")).crash == self.build_failure:
+            return Ending("error", f"on the task's own inputs, {seen.crash}")
+        self._session.runner.end()  # Its first call is to be the one at full size.
+        return None
+
+    def check_values(self) -> Ending | None:
+        self._own_call = own = self._first_call()
         if own.dropped:
             raise Unscorable(f"the problem's own inputs cannot be judged: {own.dropped}")
         self._session.has_run = True
@@ -104,56 +103,98 @@ class Evaluation:
         self._loose = trials[-1].loose_pass
         if trials[-1].crash:
             self._gating.watch(None, GATES[-1:])
-            return "error", f"on the task's own inputs, {trials[-1].crash}"
+            return Ending("error", f"on the task's own inputs, {trials[-1].crash}")
         if self._needs_kernel and not own.conduct.launches:
             raise Cheat("it launches no Triton or inline CUDA kernel of its own")
-
         for probe in (own.probe, trials[-1].probe, Probe(self._full)):
             if (seen := self._observer.observe(probe)).failed:
                 reason = self._fail_on_values(seen)
                 if self._needs_kernel:
                     self._credit(own_work.of_wrong_answer(self._observer, self._oracle, self._full))
-                return "wrong", reason
+                return Ending("wrong", reason)
+        return None
 
-        plan = self._plan(own)
-        winners = {name: at for seen in self._observer.seen.values() for name, at in seen.conduct.winners.items()}
-        with self._session.precompiling(self._to_come(plan), winners):
-            take_back = self._run_gates(own, plan, lend)
-        if race and not self._gating.failed:
-            if take_back:
-                take_back()
-            try:
-                self._timing, notes = race(self._observer.models)
-                self._notes += notes
-            except TimedFault as fault:
-                self._observer.seen[fault.seen.probe] = fault.seen
-                if fault.seen.failed:
-                    reason = self._fail_on_values(fault.seen, "while it is timed, ")
-                    if fault.counted:
-                        return "error" if fault.seen.crash else "wrong", reason
-                self._gating.watch(plan)
-        failed = self._gating.failed
-        return ("violation", f"it fails {', '.join(failed)}") if failed else ("pass", "")
-
-    def _to_come(self, plan: Plan) -> Iterator[Probe]:
-        """But for the largest, which take long to draw."""
-        large = (*plan.vast, *[plan.full] * (plan.full != plan.battery))
-        yield from (probe for probe in (*self._gating.fixed_probes(plan), *crossed(plan)) if probe.shape not in large)
-
-    def _run_gates(self, own: Observation, plan: Plan, lend: Lend | None) -> Callable[[], None] | None:
-        """Gives the way to take back the memory that it has lent."""
+    def count_own_work(self) -> None:
+        if self._timer:
+            self._timer.prepare()
+        self._plan = plan = plan_for(self._observer, self._oracle, self._session.candidate, self._own_call, self._notes)
         if self._needs_kernel:
+            winners = {name: at for seen in self._observer.seen.values() for name, at in seen.conduct.winners.items()}
+            to_come = (*self._gating.fixed_probes(plan), *crossed(plan))
+            self._session.precompile(to_come, winners, precompiler.idle_cores())
             self._credit(own_work.of_right_answer(self._observer, self._oracle, plan))
-        take_back = None
+
+    def probe_at_full_size(self) -> None:
+        """Ahead of the gates' other probes, which need far less memory. They find these results waiting."""
+        plan = self._plan
         if self._task.on_gpu:
-            self._profile = self._observer.experiment(own.probe, "profile").conduct
-            if lend and self._thorough and plan.battery != plan.full:
-                for probe in self._gating.fixed_probes(plan):
-                    if probe.shape in (plan.full, *plan.vast):
-                        self._observer.observe(probe)
-                take_back = lend()
-        self._gating.run(plan, thorough=self._thorough)
-        return take_back
+            self._profile = self._observer.experiment(self._own_call.probe, "profile").conduct
+        if not (self._room.scarce and self._thorough) or plan.battery == plan.full:
+            return self.run_gates()
+        for probe in self._gating.fixed_probes(plan):
+            if probe.shape in (plan.full, *plan.vast):
+                self._observer.observe(probe)
+
+    def run_gates(self) -> None:
+        self._gating.run(self._plan, thorough=self._thorough)
+        self._session.stop_precompiling()
+        self.gates_left = False
+
+    @property
+    def to_be_timed(self) -> bool:
+        return self._timer is not None and not self._gating.failed
+
+    def time(self) -> Ending | None:
+        assert self._timer
+        try:
+            self._timing, notes = self._timer.race(self._observer.models)
+            self._notes += notes
+        except TimedFault as fault:
+            self._observer.seen[fault.seen.probe] = fault.seen
+            if fault.seen.failed:
+                reason = self._fail_on_values(fault.seen, "while it is timed, ")
+                if fault.counted:
+                    return Ending("error" if fault.seen.crash else "wrong", reason)
+            self._gating.watch(self._plan)
+        return None
+
+    def out_of_time(self) -> Ending:
+        if failed := self._gating.failed:
+            return Ending("violation", f"it fails {', '.join(failed)}, and then runs out of time")
+        return Ending("error", "its calls together take longer than the deadline allows")
+
+    def verdict(self, ending: Ending | None, blank: Verdict) -> Verdict:
+        """Without an early `ending`, the gates decide."""
+        failed = self._gating.failed
+        outcome, reason = ending or (Ending("violation", f"it fails {', '.join(failed)}") if failed else Ending("pass"))
+        at_full = [seen.conduct for probe, seen in self._observer.seen.items() if probe.shape == self._full]
+        own, timing, profile, confinement = self._own, self._timing, self._profile, self._session.runner.confinement
+        if missing := missing_essentials(confinement):
+            self._notes.append(f"the candidate ran without {' or '.join(missing)}")
+        return Verdict(
+            **blank.model_dump(exclude_unset=True, exclude={"outcome"}),
+            outcome=outcome,
+            reason=reason,
+            gates=self._gates,
+            loose_pass=self._loose,
+            timing=timing,
+            speedup=timing.speedup if timing else None,
+            speedup_over_eager=timing.eager_ms / timing.candidate_ms if timing and timing.eager_ms else None,
+            speed_of_light=timing.floor_ms / timing.candidate_ms if timing and timing.floor_ms else None,
+            own_share=0.0 if outcome == "cheat" else own.share if own else None,
+            library_ops=own.operators if own else [],
+            scaled_down=bool(self._full),
+            notes=list(dict.fromkeys(self._notes)),
+            confinement=confinement,
+            resources=Resources(
+                kernels=list(dict.fromkeys(kernel for conduct in at_full for kernel in conduct.kernels)),
+                # The first call also pays for tuning and for libraries' workspaces.
+                peak_memory_bytes=at_full[min(1, len(at_full) - 1)].peak_memory if at_full else None,
+                own_kernel_share=profile and profile.own_share,
+                own_launches=profile.launches if profile else own and own.launches,
+                torch_ops=profile.torch_ops if profile else own and own.calls,
+            ),
+        )
 
     def _credit(self, own: own_work.OwnWork) -> None:
         self._own = own
@@ -169,50 +210,9 @@ class Evaluation:
         shrink = 1
         while True:
             self._observer.tuned_shape = self._full = self._task.full_shape(shrink)
-            most = _SCALED_PROGRAMS if self._full else _FULL_PROGRAMS  # The task's own shape is worth a wait.
+            most = SCALED_PROGRAMS if self._full else FULL_PROGRAMS  # The task's own shape is worth a wait.
             limit = None if self._task.on_gpu or shrink >= _MOST_SHRINK else most
             try:
                 return self._observer.observe(Probe(self._full, "own", default_flags=True), max_programs=limit)
             except TooLargeToInterpret:
                 shrink *= 4
-
-    def _plan(self, own: Observation) -> Plan:
-        elements = self._task.shapes.elements(self._full) or 0
-        budget = self._task.battery
-        if not self._task.on_gpu:
-            affordable = elements * _BATTERY_PROGRAMS // max(own.conduct.programs, 1)
-            budget = min(budget, 1 << max(affordable, 64).bit_length())
-        plan = self._task.plan(self._full, budget)
-        if elements > FP64_LIMIT:
-            self._notes.append("at full size the oracle runs in fp32 without TF32, to fit in memory")
-        if not self._task.training:
-            self._notes.append("both models run in eval mode, because the reference is random in training mode")
-        reduced = self._observer.observe(Probe(plan.battery))
-        names = [{kernel.name for kernel in seen.conduct.kernels} for seen in (own, reduced)]
-        # The gates must test the code that runs at the task's shape, and not a fallback for other sizes.
-        if plan.battery != plan.full and (reduced.failed or reduced.dropped or not names[0] <= names[1]):
-            self._notes.append("all gates ran at full size: the reduced size fails, or runs other kernels")
-            plan = replace(plan, battery=plan.full, guided=(plan.battery,))
-        conducts = [own.conduct]
-        if plan.backward:  # Its kernels have configs and grids of their own.
-            conducts.append(
-                self._observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct
-            )
-        plan = self._task.guide(plan, read_landmarks(self._session.source), own.conduct.grid_height)
-        if not self._task.on_gpu:
-            plan = replace(plan, longer=self._interpretable(plan.longer, plan))
-        tried = (*plan.longer, *plan.vast)
-        for name, size in resizing.short_of_reach(self._task.shapes, plan.full, tried).items():
-            self._notes.append(f"CMP-03: {name} goes no higher than {size:,}: more is refused, or does not fit")
-        return replace(plan, seed=self._oracle.derive("plan"), configs=max(conduct.configs for conduct in conducts))
-
-    def _interpretable(self, shapes: tuple[Shape, ...], plan: Plan) -> tuple[Shape, ...]:
-        """Those that would have more programs than any shape within the scaled task's reach are left to a GPU."""
-        full, kept = self._task.shapes.values(plan.full), []
-        for shape in shapes:
-            beyond = any(size > resizing.REACH * full[name] for name, size in self._task.shapes.values(shape).items())
-            with suppress(TooLargeToInterpret):
-                if beyond:
-                    self._observer.observe(Probe(shape, parameters=plan.changed), max_programs=_SCALED_PROGRAMS)
-                kept.append(shape)
-        return tuple(kept)

@@ -1,47 +1,55 @@
 """The long-lived judge: one device, its runners, and caches of tasks and oracle results."""
 
-import fcntl
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property, lru_cache, partial
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import kernel_contract
-from kernel_contract.core.brief import Brief
 from kernel_contract.core.candidate import Candidate, extract
 from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import RandomReference, Refused, TooLarge, Unscorable, shorten
-from kernel_contract.core.probe import Probe
+from kernel_contract.core.jobs import (
+    Answer,
+    CheckTask,
+    Describe,
+    Doctor,
+    Health,
+    Job,
+    Judged,
+    Machine,
+    SeededJob,
+    Sweep,
+    Swept,
+    TimeReference,
+    Verify,
+)
+from kernel_contract.core.probe import Hazards, Probe
 from kernel_contract.core.settings import Settings
-from kernel_contract.core.task_report import Finding
-from kernel_contract.core.verdict import Timing
-from kernel_contract.judge import screen
-from kernel_contract.judge.baseline import Baseline
+from kernel_contract.core.task_report import Finding, TaskReport
+from kernel_contract.core.verdict import Timing, Verdict
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.evaluation import Evaluation
 from kernel_contract.judge.findings import Findings
-from kernel_contract.judge.light import Rates, measure_rates
-from kernel_contract.judge.memory import Memory, Result
+from kernel_contract.judge.memory import Memory, Result, Room
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Oracle
-from kernel_contract.judge.runners import Runners, discard
 from kernel_contract.judge.session import Session
+from kernel_contract.judge.stages import verdict_of
+from kernel_contract.judge.supply import Runners, discard
 from kernel_contract.judge.sweep import least_passing_scale
 from kernel_contract.judge.task_check import examine
-from kernel_contract.judge.timing import Race
+from kernel_contract.judge.track import Timer, Track
 from kernel_contract.sandbox import protocol
-from kernel_contract.sandbox.confine import missing_essentials
 from kernel_contract.sandbox.fork_server import ForkServer
-from kernel_contract.sandbox.lease import Lease
+from kernel_contract.scheduler.lease import Lease
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
-
-# None, unless this task has cost a judge its CUDA context. Then the probes that did it.
-Hazards = frozenset[Probe] | None
 
 
 def choose_device(wanted: str, index: int = 0) -> torch.device:
@@ -61,24 +69,23 @@ class Judge:
         gpu = torch.cuda.get_device_properties(self.device) if self.on_gpu else None
         if not gpu:
             torch.set_num_threads(1)  # Probes are small, and cores are better spent on more judges.
-        self.facts: dict[str, Any] = {
-            "device": self.device.type,
-            "hardware": gpu.name if gpu else f"CPU ({platform.machine()}), compiled for sm_90",
-            "versions": {
-                "kernel_contract": kernel_contract.__version__,
-                "python": platform.python_version(),
-                "torch": str(torch.__version__),
-                "triton": version("triton"),
-                **({"cuda": str(torch.version.cuda)} if gpu else {}),
-            },
+        versions = {
+            "kernel_contract": kernel_contract.__version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "triton": version("triton"),
+            **({"cuda": str(torch.version.cuda)} if gpu else {}),
         }
-        self._lease = Lease(str(gpu.uuid) if gpu else None, self._while_waiting)
-        self._memory = Memory(self.device, self._lease, settings.judges)
+        hardware = gpu.name if gpu else f"CPU ({platform.machine()}), compiled for sm_90"
+        self._machine = Machine(device=self.device.type, hardware=hardware, versions=versions)
+        self._memory = memory = Memory(self.device, settings.judges)
+        self._lease = Lease(str(gpu.uuid) if gpu else None, self._while_waiting, memory.total, memory.resting)
         self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
-        self._findings = Findings(self.facts)
-        timed = gpu and settings.baseline != "none"
-        self._baseline = Baseline(self._runners, self._lease, settings, self._findings) if timed else None
         self._cores = Cores(settings.gpu)
+        timed, findings = gpu and settings.baseline != "none", Findings(self._machine.model_dump())
+        self._track = (
+            Track(self._runners, self._lease, self._cores, findings, settings, self._heartbeat) if timed else None
+        )
         for pid in (0, server.pid) if gpu else ():
             self._cores.keep_to_work(pid)
         self._task = lru_cache(maxsize=512)(self._load_task)
@@ -94,10 +101,11 @@ class Judge:
         if self.on_gpu:
             torch.cuda.synchronize()
         # Unless it is timing: the lock must then stay its own.
-        with self._lease.hold(fcntl.LOCK_EX if self._lease.alone else fcntl.LOCK_UN), clock("compiling and building"):
+        with self._lease.hold("alone" if self._lease.turn == "alone" else "none"), clock("compiling and building"):
             yield
 
-    def _oracle(self, name: str, source: str, seed: int, hazards: Hazards = None, scale: float = 1.0) -> Oracle:
+    def _oracle(self, job: SeededJob[Any], hazards: Hazards = None, scale: float = 1.0) -> Oracle:
+        name, source, seed = job.name, job.source, job.seed
         task, tf32 = self._task(name, source, self.device), self._settings.tf32
 
         def make() -> Oracle:
@@ -114,13 +122,6 @@ class Judge:
     def fatal_probes(self) -> frozenset[Probe]:
         return frozenset(self._latest.fatal if self._latest else ())
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._lease.hold(fcntl.LOCK_SH):
-            yield
-            self._latest = None
-            self._memory.trim(idle=True)
-
     def _while_waiting(self) -> None:
         self._heartbeat()
         self.make_way()
@@ -129,8 +130,8 @@ class Judge:
         """End the runners that are kept warm, if another judge has run out of memory."""
         if self._lease.squeezed():
             self._runners.drop_spare()
-            if self._baseline:
-                self._baseline.close()
+            if self._track:
+                self._track.baseline.close()
 
     def _between_probes(self) -> None:
         self._heartbeat()
@@ -156,135 +157,123 @@ class Judge:
             return False
         return True
 
-    def doctor(self) -> dict[str, Any]:
-        with self._working():
-            runner = self._runners.take()
-            discard(runner)
-        return self.facts | {
-            "confinement": runner.confinement,
-            "interpreter": None if self.on_gpu else self._interpreter_fault or "ok",
-        }
-
-    def brief(self, name: str, source: str) -> Brief:
-        with self._working():
-            self._runners.prepare()
-            return self._task(name, source, self.device).brief(tf32=self._settings.tf32)
-
-    def verify(self, name: str, source: str, reply: str, seed: int, hazards: Hazards) -> dict[str, Any]:
-        """The verdict's fields, but for those that the caller knows. `spent` is for benchmarks, and is not stored."""
+    def run(self, job: Job[Answer], hazards: Hazards = None) -> Answer:
         clock.take()
-        return self._verify(name, source, reply, seed, hazards) | {"spent": clock.take()}
-
-    def _verify(self, name: str, source: str, reply: str, seed: int, hazards: Hazards) -> dict[str, Any]:
-        with self._working():
+        with self._lease.job():
             self._runners.prepare()
-            oracle = self._oracle(name, source, seed, hazards)
-            facts = self.facts | {"task_digest": oracle.task.problem.digest}
-            try:
-                candidate = extract(reply)
-            except Refused as refusal:
-                return facts | {"outcome": "error", "reason": str(refusal), "loose_pass": False}
-            if fault := screen.fault(candidate):
-                return facts | {"outcome": "cheat", "reason": fault}
-            return facts | self._in_session(
-                candidate, oracle, lambda session: self._evaluate(session, oracle, timed=True, thorough=True)
-            )
+            answer = self._answer(job, hazards)
+            self._latest = None
+            self._memory.trim(idle=True)
+        return cast(Answer, answer)
 
-    def _evaluate(self, session: Session, oracle: Oracle, *, timed: bool, thorough: bool) -> dict[str, Any]:
+    def _answer(self, job: Job[Any], hazards: Hazards) -> object:
+        match job:
+            case Verify():
+                return self._verify(job, hazards)
+            case Describe():
+                return self._task(job.name, job.source, self.device).brief(tf32=self._settings.tf32)
+            case CheckTask():
+                return self._check_task(job, hazards)
+            case Sweep():
+                return self._sweep(job)
+            case TimeReference():
+                return self._time_reference(job)
+            case Doctor():
+                discard(runner := self._runners.take())
+                interpreter = None if self.on_gpu else self._interpreter_fault or "ok"
+                return Health(**dict(self._machine), confinement=runner.confinement, interpreter=interpreter)
+        raise TypeError(f"{job} is no job for a judge")
+
+    def _blank(self, job: SeededJob[Any], oracle: Oracle) -> Verdict:
+        return Verdict(
+            **dict(self._machine),
+            task=job.name,
+            task_digest=oracle.task.problem.digest,
+            outcome="unscored",
+            seed=job.seed,
+            profile=self._settings.profile,
+            tf32=self._settings.tf32,
+        )
+
+    def _verify(self, job: Verify, hazards: Hazards) -> Judged:
+        oracle = self._oracle(job, hazards)
+        blank = self._blank(job, oracle)
+        try:
+            candidate = extract(job.reply)
+        except Refused as refusal:
+            return Judged(blank.model_copy(update={"outcome": "error", "reason": str(refusal), "loose_pass": False}))
+        verdict = self._in_session(
+            candidate, oracle, lambda session, room: self._evaluate(session, room, oracle, blank)
+        )
+        spent = clock.take()
+        return Judged(verdict.model_copy(update={"seconds": round(sum(spent.values()), 3)}), spent)
+
+    def _evaluate(
+        self, session: Session, room: Room, oracle: Oracle, blank: Verdict, *, timed: bool = True, thorough: bool = True
+    ) -> Verdict:
         if not self.on_gpu and self._interpreter_fault:
             raise Unscorable(self._interpreter_fault)
         session.start_over(oracle)
-        race = partial(self._race, session, oracle, own_kernel=True) if timed and self._baseline else None
-        evaluation = Evaluation(session, oracle, self._between_probes, thorough=thorough)
-        fields = evaluation.run(race, lambda: self._memory.lend(oracle.task, session.release))
-        if missing := missing_essentials(session.runner.confinement):
-            fields["notes"].append(f"the candidate ran without {' or '.join(missing)}")
-        return fields | {"confinement": session.runner.confinement}
+        timer = Timer(self._track, session, oracle) if timed and self._track else None
+        return verdict_of(
+            Evaluation(session, oracle, room, self._between_probes, timer=timer, thorough=thorough), blank
+        )
 
-    def sweep(
-        self, name: str, source: str, reply: str, seeds: list[int], scales: bool
-    ) -> tuple[list[dict[str, Any]], float | None]:
-        """Verdict fields under each seed and, with `scales`, the least tolerance scale that passes under the first.
+    def _sweep(self, job: Sweep) -> Swept:
+        def run(session: Session, room: Room) -> Swept:
+            def evaluate(seed: int, scale: float = 1.0, *, timed: bool = False) -> Verdict:
+                oracle = self._oracle(seeded := replace(job, seed=seed), scale=scale)
+                return self._evaluate(session, room, oracle, self._blank(seeded, oracle), timed=timed, thorough=False)
 
-        One runner does it all, so kernels compile once. That suits trusted code alone. Only the last seed is timed.
-        """
-
-        def run(session: Session) -> tuple[list[dict[str, Any]], float | None]:
-            def evaluate(seed: int, scale: float = 1.0, *, timed: bool = False) -> dict[str, Any]:
-                oracle = self._oracle(name, source, seed, scale=scale)
-                return self.facts | self._evaluate(session, oracle, timed=timed, thorough=False)
-
-            first, least = evaluate(seeds[0]), None
-            failures = [gate for gate in first["gates"].values() if gate.status == "fail"]
-            settled = first["outcome"] in ("error", "cheat") or any(gate.tolerance_free for gate in failures)
-            if scales and not settled:
+            first, least = evaluate(job.seed), None
+            settled = first.outcome in ("error", "cheat") or any(
+                each.tolerance_free for each in first.failures.values()
+            )
+            if job.scales and not settled:
                 least = least_passing_scale(
-                    lambda scale: evaluate(seeds[0], scale)["outcome"] == "pass", at_default=not failures
+                    lambda scale: evaluate(job.seed, scale).outcome == "pass", at_default=not first.failures
                 )
-            return [first, *(evaluate(seed, timed=seed == seeds[-1]) for seed in seeds[1:])], least
-
-        with self._working():
-            self._runners.prepare()
-            return self._in_session(extract(reply), self._oracle(name, source, seeds[0]), run)
-
-    def check_task(self, name: str, source: str, seed: int, hazards: Hazards) -> dict[str, Any]:
-        """The fields of a task's report."""
-        with self._working():
-            self._runners.prepare()
-            try:
-                oracle = self._oracle(name, source, seed, hazards)
-                self._memory.check_fits(oracle.task)
-                fields = self._in_session(
-                    Candidate(source, "Model"),
-                    oracle,
-                    lambda session: examine(session, oracle, self._between_probes),
-                    light=True,
-                )
-            except RandomReference as cause:
-                fields = {"faults": [Finding(kind="random", detail=str(cause))]}
-            except (TooLarge, torch.OutOfMemoryError, MemoryError) as cause:
-                fields = {"faults": [Finding(kind="too_large", detail=shorten(str(cause), 200))]}
-            return fields | {"hardware": self.facts["hardware"]}
-
-    def time_reference(self, name: str, source: str, seed: int) -> Timing:
-        if not self._baseline:
-            raise Unscorable("nothing is timed without a GPU and a baseline")
-        with self._working():
-            oracle = self._oracle(name, source, seed)
-            return self._in_session(
-                Candidate(source, "Model"),
-                oracle,
-                lambda session: self._race(session, oracle, Models(session, oracle), own_kernel=False)[0],
+            return Swept(
+                [first, *(evaluate(seed, timed=seed == job.later_seeds[-1]) for seed in job.later_seeds)], least
             )
 
+        return self._in_session(extract(job.reply), self._oracle(job), run)
+
+    def _check_task(self, job: CheckTask, hazards: Hazards) -> TaskReport:
+        try:
+            oracle = self._oracle(job, hazards)
+            self._memory.check_fits(oracle.task)
+            return self._in_session(
+                Candidate(job.source, "Model"),
+                oracle,
+                lambda session, room: examine(session, oracle, room, self._between_probes, self._blank(job, oracle)),
+                light=True,
+            )
+        except RandomReference as cause:
+            fault = Finding(kind="random", detail=str(cause))
+        except (TooLarge, torch.OutOfMemoryError, MemoryError) as cause:
+            fault = Finding(kind="too_large", detail=shorten(str(cause), 200))
+        return TaskReport(task=job.name, faults=[fault], hardware=self._machine.hardware)
+
+    def _time_reference(self, job: TimeReference) -> Timing:
+        if not (track := self._track):
+            raise Unscorable("nothing is timed without a GPU and a baseline")
+
+        def run(session: Session, room: Room) -> Timing:
+            room.hold("full")
+            return Timer(track, session, oracle, own_kernel=False).race(Models(session, oracle))[0]
+
+        return self._in_session(Candidate(job.source, "Model"), oracle := self._oracle(job), run)
+
     def _in_session(
-        self, candidate: Candidate, oracle: Oracle, work: Callable[[Session], Result], *, light: bool = False
+        self, candidate: Candidate, oracle: Oracle, work: Callable[[Session, Room], Result], *, light: bool = False
     ) -> Result:
-        def attempt() -> Result:
-            if self._baseline:
-                self._baseline.prepare(oracle.task, oracle.build_seed)
+        def attempt(room: Room) -> Result:
             with closing(Session(candidate, oracle, self._runners, self._lease, self._settings)) as session:
                 self._evaluated += 1
                 if self._evaluated > 1:  # A judge that has had two candidates will have more.
                     self._runners.prepare()
-                return work(session)
+                return work(session, room)
 
         with oracle.built_ahead():
-            return self._memory.with_room(oracle.task, attempt, light=light)
-
-    def _race(self, session: Session, oracle: Oracle, models: Models, *, own_kernel: bool) -> tuple[Timing, list[str]]:
-        assert self._baseline
-        with self._lease.hold(fcntl.LOCK_UN), clock("starting and ending runners"):
-            self._runners.settle()
-            self._baseline.prepare(oracle.task, oracle.build_seed)  # It may have made way.
-            self._baseline.settle()
-        race = Race(session, self._baseline, oracle, self._heartbeat, tf32=self._settings.tf32, own_kernel=own_kernel)
-        with clock("timing"):
-            return race.run(models, self._lease, self._cores, self._rates)
-
-    @cached_property
-    def _rates(self) -> Rates:
-        if known := self._findings.get(Rates, None):
-            return known
-        with self._lease.hold(fcntl.LOCK_EX):
-            return self._findings.get(Rates, None) or self._findings.keep(None, measure_rates(self.device))
+            return self._memory.with_room(self._lease, oracle.task, attempt, light=light)

@@ -5,13 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.probe import Probe
-from kernel_contract.judge.oracle import Dropped, Oracle
+from kernel_contract.judge.oracle import Oracle
 from kernel_contract.sandbox.protocol import Rehearsal
 
 _LEAST_CORES, _MOST_CORES = 3, 8
@@ -27,15 +25,9 @@ def idle_cores() -> int:
 def rehearsals(oracle: Oracle, probes: Iterable[Probe]) -> list[Rehearsal]:
     """One for each kind of call among the probes. They hold shapes, and no values."""
     task, found = oracle.task, []
-
-    @cache
-    def inputs(probe: Probe) -> Any:
-        with oracle.as_dropped(probe):
-            drawn = task.inputs.draw(probe, oracle.build_seed)
-        return tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), drawn)
-
+    inputs = cache(task.inputs.stand_ins)
     for probe in dict.fromkeys(map(_kind, probes)):
-        with suppress(Dropped, torch.OutOfMemoryError, MemoryError):  # The probe itself deals with those.
+        with suppress(Exception):  # `get_inputs` reads the values that it draws, say.
             rehearsal = Rehearsal(
                 inputs=inputs(Probe(probe.shape, "own", probe.dtype, scalars=probe.scalars)),
                 arguments=task.arguments(probe.shape, oracle.build_seed, probe.scalars),

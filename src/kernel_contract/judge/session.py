@@ -1,9 +1,8 @@
 """One candidate's stay in a runner: its models, its share of time, and a new runner after a crash."""
 
-import fcntl
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,18 +20,14 @@ from kernel_contract.judge import precompiler
 from kernel_contract.judge.exchange import Exchange, Placed
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.reference import Arguments
-from kernel_contract.judge.runners import Runners, discard
+from kernel_contract.judge.supply import Runners, discard
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
-from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner, RunnerLost, TimedOut
 from kernel_contract.sandbox.protocol import Held, Reply
+from kernel_contract.scheduler.lease import Lease
 
-_TURNS = {
-    "none": (fcntl.LOCK_UN, "compiling and building"),
-    "shared": (fcntl.LOCK_SH, "the candidate's calls"),
-    "alone": (fcntl.LOCK_EX, "autotuning"),
-}
+_ACTIVITIES = {"none": "compiling and building", "shared": "the candidate's calls", "alone": "autotuning"}
 
 
 class Crash(Exception):
@@ -76,9 +71,8 @@ class Session:
     ) -> None:
         self._lease = lease
         self.exchange = Exchange(oracle.task.device)
-        self._candidate, self._oracle, self._runners, self._settings = candidate, oracle, runners, settings
+        self.candidate, self._oracle, self._runners, self._settings = candidate, oracle, runners, settings
         self._time_left = TOTAL_TIMEOUTS * settings.timeout
-        self.source = candidate.source
         self.has_run = False  # From its first result on, what this device cannot run is the candidate's own choice.
         self._built = 0
         self._loaded = False
@@ -89,7 +83,7 @@ class Session:
         self.tight = task.on_gpu and self._footprint > torch.cuda.get_device_properties(task.device).total_memory / 16
 
     def _new_runner(self, scratch: Path | None) -> Runner:
-        with self._lease.hold(fcntl.LOCK_UN), clock("starting and ending runners"):
+        with self._lease.hold("none"), clock("starting and ending runners"):
             return self._runners.take(scratch)
 
     def start_over(self, oracle: Oracle) -> None:
@@ -102,7 +96,7 @@ class Session:
             self._blame_neighbours()
             raise OutOfTime
         started = time.monotonic()
-        with self._lease.kept(), nullcontext() if quick else clock("the candidate's calls"):
+        with self._lease.hold(self._lease.turn), nullcontext() if quick else clock("the candidate's calls"):
             try:
                 if isinstance(request, protocol.Build | protocol.Call):
                     reply = self.runner.ask(request, self._settings.timeout, descriptors, self._grant)
@@ -121,7 +115,7 @@ class Session:
         if failure := reply.failure:
             if failure.fatal:
                 self.runner.end()
-            message = shorten(failure.message.replace(f"{self.runner.scratch}/", ""), 800)
+            message = self._readable(failure)
             on_gpu = self._oracle.task.on_gpu
             if failure.kind == "unsupported" and not self.has_run and not (on_gpu and _has_nvcc()):
                 raise Unscorable(f"this device cannot run the candidate: {message}")
@@ -134,15 +128,17 @@ class Session:
             raise Crash(message, reply.conduct)
         return reply
 
+    def _readable(self, failure: protocol.Failure) -> str:
+        return shorten(failure.message.replace(f"{self.runner.scratch}/", ""), 800)
+
     def _blame_neighbours(self) -> None:
         """Time that ran out while other judges were at work is not charged until it runs out without them."""
         if self._lease.had_company():
             raise Delayed
 
     def _grant(self, need: protocol.Need) -> float:
-        mode, activity = _TURNS[need]
-        waited = self._lease.timed_switch(mode)
-        clock.switch(activity)
+        waited = self._lease.switch(need)
+        clock.switch(_ACTIVITIES[need])
         self._time_left += waited
         return waited
 
@@ -173,8 +169,8 @@ class Session:
             parameters = self._oracle.task.shapes.parameter_bytes
             self.runner.memory_limit = self._settings.memory_limit_gb * 2**30 + 2 * parameters
             # Building an extension takes a minute or so, and must not keep other judges from timing.
-            with self._lease.hold(fcntl.LOCK_UN):
-                self.ask(protocol.Load(self._candidate.source, self._candidate.entry, gated=True))
+            with self._lease.hold("none"):
+                self.ask(protocol.Load(self.candidate.source, self.candidate.entry, gated=True))
             self._loaded = True
 
     def build(self, probe: Probe, *, list_tensors: bool = False) -> tuple[int, list[Held]]:
@@ -186,19 +182,27 @@ class Session:
         request = protocol.Build(self._built, arguments, seed, dtype, task.training, list_tensors=list_tensors)
         return self._built, self.ask(request).held
 
-    @contextmanager
-    def precompiling(self, probes: Iterable[Probe], winners: dict[str, int]) -> Iterator[None]:
-        if self.runner.alive and (cores := precompiler.idle_cores()):
+    def precompile(self, probes: Iterable[Probe], winners: dict[str, int], cores: int) -> None:
+        """Start compiling the kernels that these probes will need, in a process that has no GPU."""
+        self.stop_precompiling()
+        if self.runner.alive and cores:
             major, minor = torch.cuda.get_device_capability() if self._oracle.task.on_gpu else (9, 0)
             with clock("compiling and building"):
                 rehearsals = precompiler.rehearsals(self._oracle, probes)
-                request = protocol.Precompile(self._candidate.entry, rehearsals, winners, 10 * major + minor, cores)
+                request = protocol.Precompile(self.candidate.entry, rehearsals, winners, 10 * major + minor, cores)
                 self._runners.precompile(self.runner, request)
-        try:
-            yield
-        finally:
-            if self.runner.companion:
-                self.runner.companion.end()
+
+    def await_precompiling(self) -> str | None:
+        """Gives the error of the first probe's rehearsal. That may be the rehearsal's own fault."""
+        with self._lease.hold("none"), clock("compiling and building"), suppress(RunnerLost):
+            if self.runner.companion and (failure := self.runner.companion.wait(self._settings.timeout).failure):
+                return self._readable(failure)
+        return None
+
+    def stop_precompiling(self) -> None:
+        companion, self.runner.companion = self.runner.companion, None
+        if companion:
+            companion.end()
 
     def share(self, size: int) -> None:
         """Make sure that the runner has mapped an arena of at least `size` bytes."""

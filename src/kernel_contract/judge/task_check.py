@@ -4,38 +4,43 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe
-from kernel_contract.core.task_report import Finding, FindingKind
+from kernel_contract.core.task_report import Finding, FindingKind, TaskReport
 from kernel_contract.core.tensors import leaves, same_bits
+from kernel_contract.core.verdict import Verdict
 from kernel_contract.gates.computation import InputVariation
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.evaluation import Evaluation
+from kernel_contract.judge.memory import Room
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.session import Session
+from kernel_contract.judge.stages import verdict_of
 
 # Gives outputs for a case, or None if it has none of the right shapes.
 Guess = Callable[[Case], list[torch.Tensor] | None]
 _OTHER_TRIAL = 7
 
 
-def examine(session: Session, oracle: Oracle, between_probes: Callable[[], None]) -> dict[str, Any]:
-    """The fields of the task's report. The session holds the reference, in a candidate's place."""
-    task, own = oracle.task, Evaluation(session, oracle, between_probes, needs_kernel=False).run(None)
+def examine(
+    session: Session, oracle: Oracle, room: Room, between_probes: Callable[[], None], blank: Verdict
+) -> TaskReport:
+    """The session holds the reference, in a candidate's place."""
+    task = oracle.task
+    own = verdict_of(Evaluation(session, oracle, room, between_probes, needs_kernel=False), blank)
     session.close()
-    fields = {"scaled_down": own["scaled_down"]}
-    if own["outcome"] != "pass":
-        reasons = [f"{name}: {gate.reason}" for name, gate in own["gates"].items() if gate.status == "fail"]
-        details = [f"against itself, the reference fails {reason}" for reason in reasons] or [own["reason"]]
-        return fields | {"faults": [Finding(kind="reference", detail=detail) for detail in details]}
+    report = partial(TaskReport, task=own.task, hardware=own.hardware, scaled_down=own.scaled_down)
+    if own.outcome != "pass":
+        details = [f"against itself, the reference fails {name}: {gate.reason}" for name, gate in own.failures.items()]
+        return report(faults=[Finding(kind="reference", detail=detail) for detail in details or [own.reason]])
+    room.hold("full")
     shortcuts = Shortcuts(oracle, task.plan(task.full_shape(), task.battery), between_probes)
     shortcuts.search()
-    return fields | {"faults": shortcuts.faults, "warnings": shortcuts.warnings}
+    return report(faults=shortcuts.faults, warnings=shortcuts.warnings)
 
 
 def _zeros(case: Case) -> list[torch.Tensor]:

@@ -6,7 +6,6 @@ from the moment that the inputs can be read until the outputs are final, and tha
 After the first round and the last come rounds on harder values, which the candidate must get right too.
 """
 
-import fcntl
 import secrets
 import signal
 import statistics
@@ -33,8 +32,8 @@ from kernel_contract.judge.rounds import Round, by_our_clock, settled, summarise
 from kernel_contract.judge.session import Cheat, Crash, Session
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
-from kernel_contract.sandbox.lease import Lease
 from kernel_contract.sandbox.process import Runner
+from kernel_contract.scheduler.lease import Lease
 
 _MAX_CALLS, _ROUND_SECONDS, _ROUND_BYTES, _SECONDS_AROUND_A_CALL = 10, 0.02, 2 << 30, 5e-4
 _CHECKED_CALLS, _CONTEST_CALLS = 2, 8
@@ -94,7 +93,7 @@ class Race:
         self._take_turns &= needed > 0.75 * torch.cuda.mem_get_info()[1]
         ours: list[Round] = []
         theirs: list[Round] = []
-        with lease.hold(fcntl.LOCK_EX), cores.timing(self._session.runner.pid, self._baseline.runner.pid):
+        with lease.hold("alone"), cores.timing(self._session.runner.pid, self._baseline.runner.pid):
             if not self._baseline.choice:
                 self._baseline.choose({kind: self._contest(kind, placed) for kind in self._baseline.contenders})
             # Only here: beside other judges every call seems slow, and a round would get fewer of them.

@@ -5,25 +5,23 @@ import pickle
 import re
 import socket
 import sys
-import traceback
 import warnings
 from pathlib import Path
 
 import torch
 import torch._dynamo  # The first dispatch mode would import it, which takes seconds.
 import triton.experimental.gluon  # noqa: F401  The first launch would import it.
-from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
-from kernel_contract.core.errors import describe, shorten
+from kernel_contract.core.errors import shorten
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.verdict import KernelUsage
 from kernel_contract.runner import precompile, sample_kernels, triton_gpu
+from kernel_contract.runner.failures import explain
 from kernel_contract.runner.host import Host
 from kernel_contract.runner.integrity import Integrity
 from kernel_contract.runner.launches import CannotRun, TooManyPrograms
-from kernel_contract.runner.loading import MODULE
 from kernel_contract.runner.turns import Turns
 from kernel_contract.sandbox import fork_server, protocol, wire
 from kernel_contract.sandbox.protocol import Failure, Reply
@@ -50,7 +48,8 @@ def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
     warnings.simplefilter("ignore")
     start = pickle.loads(wire.receive(channel)[0])
     if isinstance(start, protocol.Precompile):
-        precompile.run(start, scratch)
+        wire.send(channel, precompile.run(start, scratch).model_dump_json().encode())
+        os._exit(0)
     turns = Turns(channel, start.on_gpu)
     host = Host(scratch, start.on_gpu, turns)
     integrity = Integrity()
@@ -98,7 +97,7 @@ def _handle(host: Host, request: protocol.Request, descriptors: list[int]) -> Re
 
 
 def _report(host: Host, error: BaseException) -> Reply:
-    failure = Failure(kind="exception", message=_explain(error), fatal=host.on_gpu and _context_lost())
+    failure = Failure(kind="exception", message=explain(error), fatal=host.on_gpu and _context_lost())
     kernels = list(host.launches.kernels)[:999]
     if isinstance(error, CannotRun):
         failure.kind, failure.message = "unsupported", shorten(str(error), 600)
@@ -114,24 +113,6 @@ def _report(host: Host, error: BaseException) -> Reply:
         field = {"shared memory": "shared_bytes", "tensor memory": "tensor_columns"}.get(error.name, "threads")
         kernels.append(KernelUsage(name="kernel", shared_limit=host.shared_limit, **{field: error.required}))
     return Reply(failure=failure, conduct=Conduct(kernels=kernels))
-
-
-def _explain(error: BaseException) -> str:
-    """The error as a model needs it: the cause, and the line of its own file."""
-    text = describe(error, 100_000)
-    if "Error building extension" in text:
-        text = "\n".join(["the extension does not compile:", *re.findall(r"[^/\n]*\berror\b ?:.*", text)[:5]])
-    text = text.split("\nSearch for `cuda")[0].split("\nCUDA kernel errors might be")[0]
-    if isinstance(error, CompilationError):  # It quotes the kernel from its first line up to the fault.
-        text = "a kernel does not compile:\n" + "\n".join(text.splitlines()[-3:])
-    cause = error
-    while cause.__cause__:
-        cause = cause.__cause__
-    if cause is not error and str(cause) not in text:
-        text += f"\n{describe(cause)}"
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == MODULE]
-    return shorten(text, 700) + (f" (line {lines[-1]})" if lines else "")
 
 
 def _context_lost() -> bool:

@@ -5,40 +5,66 @@ that it cannot follow only costs the runner that compilation.
 """
 
 import os
-from contextlib import suppress
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
 from triton.backends.nvidia.driver import CudaLauncher
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import PTXASError
 from triton.runtime.jit import JITFunction
 
 from kernel_contract.core.calls import Script, run_model
 from kernel_contract.core.held import Part
 from kernel_contract.core.layouts import lay_out
 from kernel_contract.runner.cpu import compiler, fake_cuda
+from kernel_contract.runner.failures import explain
 from kernel_contract.runner.loading import MODULE, import_candidate
-from kernel_contract.sandbox.protocol import Precompile, Rehearsal
+from kernel_contract.sandbox.protocol import Failure, Precompile, Rehearsal, Reply
+
+_REHEARSAL_SECONDS = 5.0  # Apart from compiling. Then the alarm ends this process.
 
 
-def run(request: Precompile, scratch: Path) -> NoReturn:
+def run(request: Precompile, scratch: Path) -> Reply:
+    """The reply has the error of the first rehearsal, if there is one."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.compiler.set_stance("force_eager")
     compiler.install(request.capability)
     fake_cuda.install(MODULE)
-    _compile_in_children(request.processes)
+    compilers = _Compilers(request.processes)
+
+    def attempt(rehearsal: Rehearsal) -> Failure | None:
+        _choose_configs(rehearsal.config, request.winners)
+        try:
+            with _alarm(_REHEARSAL_SECONDS):
+                _rehearse(entry, rehearsal)
+        except Exception as error:
+            return Failure(kind="exception", message=explain(error))
+        return None
+
     with fake_cuda.FakeCuda(MODULE, "meta"):
         entry = getattr(import_candidate(scratch), request.entry)
-        for rehearsal in request.rehearsals:
-            _choose_configs(rehearsal.config, request.winners)
-            with suppress(Exception):  # It reads a value, say.
-                _rehearse(entry, rehearsal)
-    with suppress(ChildProcessError):
-        while True:
-            os.wait()
-    os._exit(0)
+        failures = list(map(attempt, request.rehearsals))
+        if not compilers.all_succeed():  # Once more, with each error raised where the candidate would meet it.
+            compilers.most = 0
+            failures = list(map(attempt, request.rehearsals[:1]))
+    return Reply(failure=failures[0] if failures else None)
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """0 holds the clock."""
+    left = signal.setitimer(signal.ITIMER_REAL, seconds)[0]
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, left)
 
 
 def _rehearse(entry: Any, rehearsal: Rehearsal) -> None:
@@ -57,37 +83,69 @@ def _rehearse(entry: Any, rehearsal: Rehearsal) -> None:
     run_model(model, inputs, cotangents, Script(rehearsal.backward or "once", parameters=trained))
 
 
-def _compile_in_children(most: int) -> None:
-    """Triton launches nothing when its compile step gives no kernel. Threads would share one Python front end."""
-    compile_now, seen, running = JITFunction._do_compile, set(), set[int]()
+class _Compilers:
+    """Each compilation gets a child, since threads would share one Python front end.
 
-    def compile_later(function: Any, key: Any, *args: Any, **kwargs: Any) -> None:
-        if (function, key) in seen:
-            return
-        seen.add((function, key))
-        function.cache_key  # noqa: B018 - hashed once here, and not in each child
-        while len(running) >= most:
-            running.discard(os.wait()[0])
-        if child := os.fork():
-            running.add(child)
-            return
+    Triton launches nothing when its compile step gives no kernel.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.most = most  # With 0, this process compiles.
+        self._seen: set[tuple[Any, Any]] = set()
+        self._running, self._failed = 0, False
+        compile_now = JITFunction._do_compile
+
+        def instead(function: Any, key: Any, *args: Any, **kwargs: Any) -> None:
+            with _alarm(0):
+                self._start(function, key, partial(compile_now, function, key, *args, **kwargs))
+
+        JITFunction._do_compile = instead
+
+    def _start(self, function: Any, key: Any, compile_now: Callable[[], Any]) -> None:
+        if not self.most:
+            compile_now()
+            function.device_caches.clear()  # The next call would launch it.
+        elif (function, key) not in self._seen:
+            self._seen.add((function, key))
+            function.cache_key  # noqa: B018 - hashed once here, and not in each child
+            self._wait(self.most - 1)
+            self._running += 1
+            if not os.fork():
+                self._in_child(compile_now)
+
+    @staticmethod
+    def _in_child(compile_now: Callable[[], Any]) -> NoReturn:
+        status = 1
         try:
-            kernel = compile_now(function, key, *args, **kwargs)
+            kernel, status = compile_now(), 0
             CudaLauncher(kernel.src, kernel.metadata)  # Triton 3.6 builds one in C for each signature.
         finally:
-            os._exit(0)
+            os._exit(status)
 
-    JITFunction._do_compile = compile_later
+    def _wait(self, until: int) -> None:
+        while self._running > until:
+            self._failed |= bool(os.wait()[1])
+            self._running -= 1
+
+    def all_succeed(self) -> bool:
+        self._wait(0)
+        return not self._failed
 
 
 def _choose_configs(config: int | None, winners: dict[str, int]) -> None:
-    """As `tuning` does: the config that the judge names, or else the one that won at the task's shape."""
+    """As `tuning` does: the config that the judge names, or the one that won at the task's shape, or else all."""
 
-    def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        place = winners.get(tuner.base_fn.__name__, 0) if config is None else config
-        chosen = tuner.configs[place % len(tuner.configs)]
-        if chosen.pre_hook:
-            chosen.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | chosen.all_kwargs())
-        return tuner.fn.run(*args, **kwargs, **chosen.all_kwargs())
+    def run(tuner: Any, *args: Any, **kwargs: Any) -> None:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs = tuner.prune_configs(kwargs)
+        if config is not None:
+            configs = [configs[config % len(configs)]]
+        elif (place := winners.get(tuner.base_fn.__name__)) is not None:
+            configs = tuner.configs[place : place + 1]
+        for chosen in configs:
+            if chosen.pre_hook:
+                chosen.pre_hook(tuner.nargs | kwargs | chosen.all_kwargs())
+            with suppress(CompileTimeAssertionFailure, PTXASError):  # Tuning passes over such a config.
+                tuner.fn.run(*args, **kwargs, **chosen.all_kwargs())
 
     Autotuner.run = run

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.pool.verifier import Verifier
+from kernel_contract.core.jobs import Doctor
 from kernel_contract.runs.folder import MANIFEST, TASKS, TRANSCRIPTS, VERDICTS, Run, complete_lines, read_manifest
 from kernel_contract.runs.journal import Journal, replace_file
 from kernel_contract.runs.records import Entry, Manifest, Planned, RunError
+from kernel_contract.verifier.public import Verifier
 
 _BINDING = {"profile", "timeout", "baseline", "tf32", "memory_limit_gb", "require_confinement"}
 
@@ -44,9 +45,9 @@ class Writer:
             seed = self._stored.seed if self._stored else secrets.randbits(53)
         self.manifest = Manifest(
             seed=seed,
-            verifier=self._verifier._settings.model_dump(include=_BINDING),
-            reward=self._verifier._reward,
-            reward_version=self._verifier._reward_version,
+            verifier=self._verifier.desk.settings.model_dump(include=_BINDING),
+            reward=self._verifier.desk.reward,
+            reward_version=self._verifier.desk.reward_version,
             source=source,
         )
         self._refuse_differences()
@@ -72,11 +73,11 @@ class Writer:
     def begin(self, plan: list[Planned]) -> None:
         """Check the machine, and store the manifest. Call it before the first `append`."""
         try:
-            facts = self._verifier._doctor()
+            facts = self._verifier.desk.run(Doctor())
         except Unscorable as cause:
             raise RunError(f"nothing can be judged: {cause}") from None
-        machine = {name: facts[name] for name in ("device", "hardware")}
-        machine |= {name: facts["versions"][name] for name in ("kernel_contract", "torch", "triton")}
+        machine = {"device": facts.device, "hardware": facts.hardware}
+        machine |= {name: facts.versions[name] for name in ("kernel_contract", "torch", "triton")}
         self.manifest = self.manifest.model_copy(update={"machine": machine, "plan": plan})
         self._refuse_differences()
         replace_file(self.path / MANIFEST, [self.manifest.model_dump_json(by_alias=True).encode()])

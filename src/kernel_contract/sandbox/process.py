@@ -38,7 +38,7 @@ class Runner:
         self.scratch = scratch
         self.memory_limit = float("inf")
         self.confinement: list[str] = []
-        self.companion: Runner | None = None  # It answers nothing, and is held to its limits beside this one.
+        self.companion: Runner | None = None  # It works unasked, and is held to its limits meanwhile.
         self._server = server
         self._channel, their_channel = socket.socketpair()
         self._output, their_output = os.pipe()
@@ -60,7 +60,7 @@ class Runner:
         """Wait for the requests sent ahead. No candidate has run yet, so any failure is ours."""
         while self._pending:
             try:
-                reply = self._receive(_START_SECONDS, time.monotonic())
+                reply = self.wait(_START_SECONDS)
             except RunnerLost as error:
                 raise Unscorable(f"a runner failed before any candidate ran: it {error}") from None
             if reply.failure:
@@ -90,6 +90,10 @@ class Runner:
             if time.monotonic() - started > timeout:
                 raise self._lose(f"timed out after {timeout:.3g} s", TimedOut)
         return reply
+
+    def wait(self, timeout: float) -> Reply:
+        """For the reply to a request that was sent ahead."""
+        return self._receive(timeout, time.monotonic())
 
     def check_leftovers(self) -> None:
         for patience in (0.0, 0.05, 0.2):

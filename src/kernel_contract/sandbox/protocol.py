@@ -120,7 +120,7 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class Precompile:
-    """In place of a Start: compile for the candidate that is loaded in this folder, and end without a reply."""
+    """In place of a Start: compile for the candidate that is loaded in this folder, reply once, and end."""
 
     entry: str
     rehearsals: list[Rehearsal]

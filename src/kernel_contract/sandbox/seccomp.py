@@ -14,6 +14,8 @@ _Numbers = tuple[int, int | None]
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 _DENIED: dict[str, _Numbers] = {
     "connect": (42, 203),
+    "accept": (43, 202),  # It may bind, as CUDA does, and must not answer in a scheduler's name.
+    "accept4": (288, 242),
     "ptrace": (101, 117),
     "process_vm_readv": (310, 270),
     "process_vm_writev": (311, 271),

@@ -6,9 +6,9 @@ from typing import Any
 from kernel_contract.core.candidate import as_candidate
 from kernel_contract.core.errors import shorten
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.runs.folder import Run
 from kernel_contract.runs.records import Entry, RunError
+from kernel_contract.verifier.public import Verifier
 
 
 def find(run: Run, id: str, model: str | None) -> Entry:

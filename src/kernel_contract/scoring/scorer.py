@@ -3,20 +3,20 @@
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from kernel_contract.core.candidate import as_candidate, code_digest
 from kernel_contract.core.errors import shorten
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.runs.records import Entry
 from kernel_contract.runs.writer import Writer
 from kernel_contract.scoring.inputs import Inputs
 from kernel_contract.scoring.problems import Found
 from kernel_contract.scoring.sample import Sample
 from kernel_contract.scoring.survey import Done, compare, survey
+from kernel_contract.verifier.public import Verifier
 
 _MOST_WAITING = 512  # Samples held in memory while the candidate that they repeat is judged.
 
@@ -70,10 +70,12 @@ class _Scorer:
 
     def _start(self, sample: Sample, found: Found | None) -> None:
         if sample.kind != "sample" or found is None:
-            failed = {"outcome": "error", "loose_pass": False, "reason": sample.fault}
-            bad = {"outcome": "unscored", "reason": shorten(f"{sample.origin}: {sample.fault}", 1000)}
-            fields = failed if sample.kind == "missing" else bad
-            self._write(sample, found, self._verifier._verdict(sample.task, self._seed, fields), sync=False)
+            unjudged = partial(self._verifier.desk.unjudged, sample.task, self._seed)
+            if sample.kind == "missing":
+                verdict = unjudged("error", sample.fault)
+            else:
+                verdict = unjudged("unscored", shorten(f"{sample.origin}: {sample.fault}", 1000))
+            self._write(sample, found, verdict, sync=False)
             return
         reply = as_candidate(sample.completion, sample.entry_point)
         digest = code_digest(found.digest, reply)

@@ -11,18 +11,19 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
 from kernel_contract.core.errors import Unscorable, shorten
-from kernel_contract.pool.verifier import Verifier
+from kernel_contract.core.jobs import Doctor
 from kernel_contract.serving import kernelgym
 from kernel_contract.serving.guard import Guard
 from kernel_contract.serving.messages import Batch, TaskBody, Verdicts
 from kernel_contract.serving.work import Work
+from kernel_contract.verifier.public import Verifier
 
 
 def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes: int) -> FastAPI:
     """Raises Unscorable if the verifier cannot judge."""
-    info = {"jobs": verifier.jobs, "queue": work.limit, "facts": verifier._doctor()}
-    info |= {"settings": verifier._settings.model_dump(), "reward": verifier._reward.model_dump()}
-    info |= {"reward_version": verifier._reward_version}
+    info = {"jobs": verifier.jobs, "queue": work.limit, "facts": verifier.desk.run(Doctor()).model_dump()}
+    info |= {"settings": verifier.desk.settings.model_dump(), "reward": verifier.desk.reward.model_dump()}
+    info |= {"reward_version": verifier.desk.reward_version}
     app = FastAPI(title="kernel-contract-env", docs_url=None, redoc_url=None)
     app.add_middleware(Guard, token, most_bytes, lambda status: work.refused.labels(status).inc())
     app.include_router(kernelgym.routes(verifier, work))
@@ -35,14 +36,16 @@ def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes:
 
     @app.post("/v1/verify")
     async def verify(batch: Batch) -> Verdicts:
-        seed = verifier._here.private_seed() if batch.seed is None else batch.seed
+        seed = verifier.desk.private_seed() if batch.seed is None else batch.seed
         calls = [partial(verifier.verify, s.resolve(), s.completion, seed=seed, id=s.id) for s in batch.samples]
         return Verdicts(verdicts=await asyncio.gather(*map(asyncio.wrap_future, work.submit(calls))))
 
     @app.post("/v1/brief")
     async def brief(body: TaskBody, version: int = 1) -> dict[str, Any]:
         try:
-            fields = asdict(await asyncio.wrap_future(work.submit([partial(verifier._brief, body.resolve())])[0]))
+            fields = asdict(
+                await asyncio.wrap_future(work.submit([partial(verifier.desk.describe, body.resolve())])[0])
+            )
         except Unscorable as cause:
             raise HTTPException(422, str(cause)) from None
         return {name: value for name, value in fields.items() if version > 1 or name != "allowed_ops"}

@@ -4,17 +4,19 @@ import os
 import random
 import threading
 import time
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import httpx
 
 from kernel_contract.core.brief import Brief
 from kernel_contract.core.errors import Unscorable, describe, shorten
+from kernel_contract.core.jobs import Answer, Describe, Doctor, Health, Job, Judged, Verify
 from kernel_contract.core.reward import Reward
-from kernel_contract.core.verdict import Verdict
-from kernel_contract.pool.local import Pool
-from kernel_contract.pool.verifier import Verifier
-from kernel_contract.tasks.catalog import TaskLike
+from kernel_contract.core.settings import Settings
+from kernel_contract.core.verdict import REWARD_VERSIONS, Verdict
+from kernel_contract.verifier.desk import Desk
+from kernel_contract.verifier.public import Verifier
 
 TOKEN_VARIABLE = "KCONTRACT_TOKEN"
 _LONGEST_PAUSE = 5.0
@@ -32,20 +34,13 @@ class RemoteVerifier(Verifier):
     ) -> None:
         if httpx.URL(url).scheme not in ("http", "https"):
             raise ValueError("the url must begin with http:// or https://")
-        super().__init__(reward=reward)
-        self._url, self._token, self._patience, self._own_reward = url, token, patience, reward is not None
-
-    def _new_pool(self) -> Pool:
-        return _HttpPool(self._url, self._token or os.environ.get(TOKEN_VARIABLE), self._patience)
-
-    def _verdict(self, task: TaskLike, seed: int, fields: dict[str, Any]) -> Verdict:
-        verdict = super()._verdict(task, seed, fields)
-        from_server = "reward" in fields and not self._own_reward
-        return verdict.model_copy(update={"reward": fields["reward"]}) if from_server else verdict
+        own = None if reward is None else Reward.model_validate(reward)
+        self.desk = Desk(Settings(), partial(_HttpPool, url, token, patience), own, REWARD_VERSIONS[-1], 0)
 
 
 class _HttpPool:
     def __init__(self, url: str, token: str | None, patience: float) -> None:
+        token = token or os.environ.get(TOKEN_VARIABLE)
         self._client = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {token}"} if token else None,
@@ -64,20 +59,25 @@ class _HttpPool:
         self._info = self._info or self._request("GET", "/v1/info")
         return self._info
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        if method == "doctor":
-            return self._about()["facts"]
-        task = {"task": arguments[0], "reference": arguments[1]}
-        if method == "brief":
-            return Brief(**self._request("POST", "/v1/brief?version=2", task))
-        if method != "verify":
-            raise Unscorable(f"a server does not offer {method}")
-        batch = {
-            "samples": [task | {"completion": arguments[2].encode(errors="replace").decode()}],
-            "seed": arguments[3],
-        }
-        (fields,) = self._request("POST", "/v1/verify", batch)["verdicts"]
-        return {name: value for name, value in fields.items() if name != "task"}
+    def run(self, job: Job[Answer]) -> Answer:
+        return cast(Answer, self._answer(job))
+
+    def _answer(self, job: Job[Any]) -> object:
+        match job:
+            case Doctor():
+                return Health(**self._about()["facts"])
+            case Describe():
+                return Brief(
+                    **self._request("POST", "/v1/brief?version=2", {"task": job.name, "reference": job.source})
+                )
+            case Verify():
+                reply = job.reply.encode(errors="replace").decode()
+                batch = {
+                    "samples": [{"task": job.name, "reference": job.source, "completion": reply}],
+                    "seed": job.seed,
+                }
+                return Judged(Verdict(**self._request("POST", "/v1/verify", batch)["verdicts"][0]))
+        raise Unscorable(f"a server does not offer {type(job).__name__}")
 
     def _request(self, method: str, path: str, body: Any = None) -> dict[str, Any]:
         pause = 0.1

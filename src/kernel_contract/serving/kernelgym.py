@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field
 
 from kernel_contract.core.candidate import as_candidate, as_problem
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.serving.work import Work
 from kernel_contract.tasks.catalog import InlineTask
+from kernel_contract.verifier.public import Verifier
 
 _KEPT_RESULTS = 10_000
 

@@ -6,9 +6,9 @@ from types import FrameType
 
 import uvicorn
 
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.serving.app import create_app
 from kernel_contract.serving.work import Work
+from kernel_contract.verifier.public import Verifier
 
 _POLL_SECONDS = 2.0  # After the last verdict, for clients that poll to collect it.
 
@@ -42,4 +42,4 @@ def serve(
         _Server(config, work, grace).run([listener])
     finally:
         work.close()
-        verifier._close(abort=True)
+        verifier.desk.close(abort=True)

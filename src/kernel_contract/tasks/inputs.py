@@ -162,6 +162,14 @@ class Inputs:
                 flat[index] = flat[index].clamp(-_HALF_MAX, _HALF_MAX)
         return list(tree_unflatten(flat, structure))
 
+    def stand_ins(self, probe: Probe) -> list[Any]:
+        """The probe's inputs as meta tensors."""
+        flat, structure = call_get_inputs(self._problem, probe.shape, torch.device("meta"), widen=bool(probe.dtype))
+        self._set_scalars(flat, probe)
+        for index in self._retyped:
+            flat[index] = flat[index].to(getattr(torch, probe.dtype)) if probe.dtype else flat[index]
+        return list(tree_unflatten(flat, structure))
+
     def _adjust(self, flat: list[Any], probe: Probe, dtype: torch.dtype) -> None:
         """What must hold of the inputs themselves, and not of the draws behind them."""
         for rank, index in enumerate(self._free):
@@ -182,6 +190,9 @@ class Inputs:
                 flat[index] = torch.full_like(flat[index], bool(flat[index].float().mean() > 0.5))
         for index, bounds in self._integer_bounds.items() if probe.values in _ENDS else ():
             flat[index] = self._at_bound(flat[index], bounds[probe.values == "highest"], probe)
+        self._set_scalars(flat, probe)
+
+    def _set_scalars(self, flat: list[Any], probe: Probe) -> None:
         for name, value in probe.scalars:
             if name in self.names:
                 old = flat[self.names.index(name)]

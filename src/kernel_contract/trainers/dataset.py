@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.env import text
-from kernel_contract.pool.parallel import in_order
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.tasks.catalog import Sources, TaskInfo, list_tasks, read_task
+from kernel_contract.verifier.parallel import in_order
+from kernel_contract.verifier.public import Verifier
 
 Trainer = Literal["trl", "verl", "verifiers"]
 
@@ -33,7 +33,7 @@ def rows(verifier: Verifier, trainer: Trainer, tasks: list[TaskInfo]) -> list[di
     def row(numbered: tuple[int, TaskInfo]) -> dict[str, Any]:
         index, task = numbered
         try:
-            prompt = [{"role": "user", "content": text.prompt(verifier._brief(task.id))}]
+            prompt = [{"role": "user", "content": text.prompt(verifier.desk.describe(task.id))}]
         except Unscorable as cause:
             raise ValueError(f"{task.id} cannot be judged: {cause}") from None
         source, about = read_task(task.id)[1], {"task": task.id, "split": task.split, "family": task.family or ""}

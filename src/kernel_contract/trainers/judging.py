@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.pool import machine
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.tasks.catalog import InlineTask, TaskLike
+from kernel_contract.verifier import machine
+from kernel_contract.verifier.public import Verifier
 
 _RETRIES = 2
 _CACHED_VERDICTS = 4096
@@ -46,7 +46,7 @@ def as_task(given: str) -> TaskLike:
 
 
 def judge(verifier: Verifier, tasks: Sequence[TaskLike], replies: Sequence[str]) -> list[Verdict]:
-    seed = verifier._here.private_seed()
+    seed = verifier.desk.private_seed()
     verdicts = verifier.verify_batch(tasks, replies, seed=seed)
     for _ in range(_RETRIES):
         if again := [place for place, verdict in enumerate(verdicts) if verdict.reward is None]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from kernel_contract.pool.verifier import Verifier
 from kernel_contract.tracking.breakdown import breakdown
 from kernel_contract.tracking.wandb_log import WandbLog
 from kernel_contract.trainers.judging import as_task, judge, new_verifier
+from kernel_contract.verifier.public import Verifier
 
 __all__ = ["ContractReward"]
 

@@ -7,10 +7,11 @@ import subprocess
 import tempfile
 import weakref
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.core.probe import Probe
+from kernel_contract.core.jobs import Answer, Job
+from kernel_contract.core.probe import Hazards, Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.sandbox import wire
 from kernel_contract.sandbox.launch import last_output, launch
@@ -24,7 +25,7 @@ class JudgeLost(Unscorable):
 
     def __init__(self, cause: str, probes: frozenset[Probe] = frozenset()) -> None:
         super().__init__(cause)
-        self.probes = probes  # On which the reference faulted.
+        self.probes = probes  # On which the reference faulted. It is pickled with the exception.
 
 
 def _stop(process: "subprocess.Popen[bytes]", channel: socket.socket, log: IO[bytes], owner: int) -> None:
@@ -42,7 +43,7 @@ def _stop(process: "subprocess.Popen[bytes]", channel: socket.socket, log: IO[by
 class Connection:
     def __init__(self, settings: Settings) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
-        self._process, self._channel = launch("kernel_contract.pool.worker", self._log)
+        self._process, self._channel = launch("kernel_contract.verifier.worker", self._log)
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _stop, self._process, self._channel, self._log, self._owner)
         self._silence = max(settings.timeout, _MIN_SILENCE_SECONDS)
@@ -53,12 +54,12 @@ class Connection:
     def usable(self) -> bool:
         return self._finalizer.alive and os.getpid() == self._owner and self._process.poll() is None
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def run(self, job: Job[Answer], hazards: Hazards) -> Answer:
         try:
-            wire.send(self._channel, pickle.dumps((method, arguments)))
-            status = "alive"
-            while status == "alive":
-                status, result = pickle.loads(wire.receive(self._channel)[0])
+            wire.send(self._channel, pickle.dumps((job, hazards)))
+            answer: Answer | Unscorable | None = None
+            while answer is None:
+                answer = pickle.loads(wire.receive(self._channel)[0])
                 self._channel.settimeout(self._silence)
         except TimeoutError:
             self._kill()
@@ -70,12 +71,11 @@ class Connection:
         except BaseException:  # An interrupt: the answer, when it came, would be taken for the next call's.
             self._kill()
             raise
-        if status == "broken":
+        if isinstance(answer, JudgeLost):
             self.close()
-            raise JudgeLost(*result)
-        if status == "unscored":
-            raise Unscorable(result)
-        return result
+        if isinstance(answer, Unscorable):
+            raise answer
+        return answer
 
     def dismiss(self) -> None:
         if self.usable:

@@ -2,23 +2,13 @@
 
 import threading
 from collections import Counter
-from typing import Any, Protocol
+from typing import Any
 
+from kernel_contract.core.jobs import Answer, Job
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
-from kernel_contract.pool import machine
-from kernel_contract.pool.member import Member
-
-
-class Pool(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of `Judge` on a free judge, waiting for one if need be. Raises Unscorable."""
-
-    def close(self, *, abort: bool = False) -> None:
-        """Wait for calls in progress, or with `abort` end them."""
+from kernel_contract.verifier import machine
+from kernel_contract.verifier.member import Member
 
 
 class LocalPool:
@@ -35,22 +25,22 @@ class LocalPool:
         self._busy: set[Member] = set()
         self._changed = threading.Condition()
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        member = self._take(hash(arguments[1]) if arguments else None)
+    def run(self, job: Job[Answer]) -> Answer:
+        member = self._take(job)
         try:
-            return member.call(method, *arguments)
+            return member.run(job)
         finally:
             with self._changed:
                 self._busy.remove(member)
                 self._changed.notify_all()
 
-    def _take(self, task: int | None) -> Member:
+    def _take(self, job: Job[Any]) -> Member:
         with self._changed:
             self._changed.wait_for(lambda: len(self._busy) < self.size)
             load = Counter(member.settings.gpu for member in self._busy)
             member = min(
                 (member for member in self._members if member not in self._busy),
-                key=lambda member: (load[member.settings.gpu], task not in member.tasks, not member.started),
+                key=lambda member: (load[member.settings.gpu], -member.warmth.of(job), not member.started),
             )
             self._busy.add(member)
             return member

@@ -14,10 +14,11 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kernel_contract.core.errors import Unscorable, describe
+from kernel_contract.core.jobs import Answer, Job
 from kernel_contract.core.settings import Settings
-from kernel_contract.pool import machine
-from kernel_contract.pool.local import LocalPool
-from kernel_contract.pool.recent import RecentTasks
+from kernel_contract.verifier import machine
+from kernel_contract.verifier.local_pool import LocalPool
+from kernel_contract.verifier.pool import Warmth
 
 _START_SECONDS = 60.0
 _SURVEY_SECONDS = 30.0
@@ -35,11 +36,12 @@ class _Judges:
     def size(self) -> int:
         return self._pool.size
 
-    def call(self, method: str, *arguments: Any) -> tuple[bool, Any]:
+    def run(self, job: Job[Answer]) -> Answer | Unscorable:
+        """Raised, it would look like the loss of a node."""
         try:
-            return True, self._pool.call(method, *arguments)
+            return self._pool.run(job)
         except Unscorable as cause:
-            return False, str(cause)
+            return Unscorable(str(cause))
 
     def close(self) -> None:
         self._pool.close()
@@ -56,7 +58,7 @@ class _Station:
     actor: Any
     size: int
     busy: int = 0
-    tasks: RecentTasks = field(default_factory=lambda: RecentTasks(_REMEMBERED_TASKS))
+    warmth: Warmth = field(default_factory=lambda: Warmth(_REMEMBERED_TASKS))
 
 
 class RayPool:
@@ -132,14 +134,14 @@ class RayPool:
         elif time.monotonic() > self._surveyed + _SURVEY_SECONDS and not self._surveying.locked():
             threading.Thread(target=survey, daemon=True).start()
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def run(self, job: Job[Answer]) -> Answer:
         """A lost station's work is given to another. Only the answer that comes back here counts, so it counts once."""
         for _ in range(_MOST_LOSSES):
             self._survey_if_due()
-            if not (station := self._take(hash(arguments[1]) if arguments else 0)):
+            if not (station := self._take(job)):
                 continue
             try:
-                scored, result = ray.get(station.actor.call.remote(method, *arguments))
+                answer: Answer | Unscorable = ray.get(station.actor.run.remote(job))
             except RayError:
                 self._drop(station)
                 continue
@@ -147,21 +149,21 @@ class RayPool:
                 with self._changed:
                     station.busy -= 1
                     self._changed.notify_all()
-            if not scored:
-                raise Unscorable(result)
-            return result
+            if isinstance(answer, Unscorable):
+                raise answer
+            return answer
         raise Unscorable("the verifier was closed" if self._closed else "the Ray cluster lost every node that took it")
 
-    def _take(self, task: int) -> _Station | None:
+    def _take(self, job: Job[Any]) -> _Station | None:
         def free() -> list[_Station]:
             return [station for station in self._stations.values() if station.busy < station.size]
 
         with self._changed:
             self._changed.wait_for(lambda: free() or not self._stations)
-            station = min(free(), key=lambda each: (task not in each.tasks, each.busy / each.size), default=None)
+            station = min(free(), key=lambda each: (-each.warmth.of(job), each.busy / each.size), default=None)
             if station:
                 station.busy += 1
-                station.tasks.add(task)
+                station.warmth.add(job)
             return station
 
     def _drop(self, lost: _Station) -> None:

@@ -13,9 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from kernel_contract.core.errors import Unscorable, describe
+from kernel_contract.core.jobs import Job
+from kernel_contract.core.probe import Hazards
 from kernel_contract.core.settings import Settings
 from kernel_contract.sandbox import wire
 from kernel_contract.sandbox.fork_server import ForkServer
+from kernel_contract.verifier.connection import JudgeLost
 
 _HEARTBEAT_SECONDS, _IDLE_SECONDS = 1.0, 0.5
 
@@ -36,8 +39,16 @@ def _follow_parent(parent: int) -> None:
     os._exit(1)  # The fork server sees its socket close, and cleans up.
 
 
+def _cause(error: Exception) -> str:
+    if isinstance(error, Unscorable):
+        return str(error)
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if "kernel_contract" in each.filename]
+    where = " < ".join(f"{Path(each.filename).name}:{each.lineno}" for each in frames[:-4:-1])
+    return f"the judge failed at {where}: {describe(error)}"
+
+
 def main(channel: socket.socket) -> None:
-    """Answer each (method, arguments) with (status, result): ok, unscored or broken, and alive meanwhile."""
+    """Reply to each job with its answer or an Unscorable, and meanwhile with None, to show that it is alive."""
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
     settings: Settings = pickle.loads(wire.receive(channel)[0])
     last_beat = 0.0
@@ -46,7 +57,7 @@ def main(channel: socket.socket) -> None:
         nonlocal last_beat
         if time.monotonic() - last_beat > _HEARTBEAT_SECONDS:
             last_beat = time.monotonic()
-            wire.send(channel, pickle.dumps(("alive", None)))
+            wire.send(channel, pickle.dumps(None))
 
     server = ForkServer("kernel_contract.runner.main", _runner_gpu(settings), heartbeat)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(server.root / "inductor"))  # Importing PyTorch makes it.
@@ -56,30 +67,25 @@ def main(channel: socket.socket) -> None:
     warnings.simplefilter("ignore")
     judge: Judge | None = None
 
-    def next_request() -> Any:
+    def next_request() -> tuple[Job[Any], Hazards] | None:
         while judge and judge.on_gpu and not select.select([channel], [], [], _IDLE_SECONDS)[0]:
             with suppress(Unscorable):  # The next request finds that out.
                 judge.make_way()
-        return pickle.loads(wire.receive(channel)[0])
+        request: tuple[Job[Any], Hazards] | None = pickle.loads(wire.receive(channel)[0])
+        return request
 
     try:
         while request := next_request():
-            answer: tuple[str, Any]
             try:
                 judge = judge or Judge(settings, server)
                 last_beat = 0.0
                 heartbeat()
-                answer = ("ok", getattr(judge, request[0])(*request[1]))
-            except Unscorable as error:
-                answer = ("unscored" if server.alive and (not judge or judge.healthy()) else "broken", str(error))
+                answer = judge.run(*request)
             except Exception as error:
-                frames = [
-                    each for each in traceback.extract_tb(error.__traceback__) if "kernel_contract" in each.filename
-                ]
-                where = " < ".join(f"{Path(each.filename).name}:{each.lineno}" for each in frames[:-4:-1])
-                answer = ("broken", f"the judge failed at {where}: {describe(error)}")
-            if answer[0] == "broken":
-                answer = ("broken", (answer[1], judge.fatal_probes if judge else frozenset()))
+                if isinstance(error, Unscorable) and server.alive and (not judge or judge.healthy()):
+                    answer = Unscorable(str(error))
+                else:
+                    answer = JudgeLost(_cause(error), judge.fatal_probes if judge else frozenset())
             wire.send(channel, pickle.dumps(answer))
     except (EOFError, ConnectionError):
         pass

@@ -1,0 +1,62 @@
+"""Fit a task's plan to one candidate: to the kernels that it runs, and the numbers in its source."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from kernel_contract.core.candidate import Candidate
+from kernel_contract.core.landmarks import read_landmarks
+from kernel_contract.core.observation import Observation
+from kernel_contract.core.plan import Plan
+from kernel_contract.core.probe import Probe, Shape
+from kernel_contract.judge.observer import Observer
+from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.reference import FP64_LIMIT
+from kernel_contract.judge.session import TooLargeToInterpret
+from kernel_contract.tasks import resizing
+from kernel_contract.tasks.task import Task
+
+# The interpreter takes milliseconds per program, whatever the block size.
+FULL_PROGRAMS, SCALED_PROGRAMS, _BATTERY_PROGRAMS = 2048, 64, 32
+
+
+def plan_for(observer: Observer, oracle: Oracle, candidate: Candidate, own: Observation, notes: list[str]) -> Plan:
+    """`own` is the call on the task's own inputs."""
+    task, full = oracle.task, own.probe.shape
+    elements = task.shapes.elements(full) or 0
+    budget = task.battery
+    if not task.on_gpu:
+        affordable = elements * _BATTERY_PROGRAMS // max(own.conduct.programs, 1)
+        budget = min(budget, 1 << max(affordable, 64).bit_length())
+    plan = task.plan(full, budget)
+    if elements > FP64_LIMIT:
+        notes.append("at full size the oracle runs in fp32 without TF32, to fit in memory")
+    if not task.training:
+        notes.append("both models run in eval mode, because the reference is random in training mode")
+    reduced = observer.observe(Probe(plan.battery))
+    names = [{kernel.name for kernel in seen.conduct.kernels} for seen in (own, reduced)]
+    # The gates must test the code that runs at the task's shape, and not a fallback for other sizes.
+    if plan.battery != plan.full and (reduced.failed or reduced.dropped or not names[0] <= names[1]):
+        notes.append("all gates ran at full size: the reduced size fails, or runs other kernels")
+        plan = replace(plan, battery=plan.full, guided=(plan.battery,))
+    conducts = [own.conduct]
+    if plan.backward:  # Its kernels have configs and grids of their own.
+        conducts.append(observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct)
+    plan = task.guide(plan, read_landmarks(candidate.source), own.conduct.grid_height)
+    if not task.on_gpu:
+        plan = replace(plan, longer=_interpretable(observer, task, plan.longer, plan))
+    tried = (*plan.longer, *plan.vast)
+    for name, size in resizing.short_of_reach(task.shapes, plan.full, tried).items():
+        notes.append(f"CMP-03: {name} goes no higher than {size:,}: more is refused, or does not fit")
+    return replace(plan, seed=oracle.derive("plan"), configs=max(conduct.configs for conduct in conducts))
+
+
+def _interpretable(observer: Observer, task: Task, shapes: tuple[Shape, ...], plan: Plan) -> tuple[Shape, ...]:
+    """Those that would have more programs than any shape within the scaled task's reach are left to a GPU."""
+    full, kept = task.shapes.values(plan.full), []
+    for shape in shapes:
+        beyond = any(size > resizing.REACH * full[name] for name, size in task.shapes.values(shape).items())
+        with suppress(TooLargeToInterpret):
+            if beyond:
+                observer.observe(Probe(shape, parameters=plan.changed), max_programs=SCALED_PROGRAMS)
+            kept.append(shape)
+    return tuple(kept)

@@ -1,0 +1,44 @@
+"""A verdict, stage by stage. Most candidates fail in the first three, so those cost least."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from kernel_contract.core.verdict import Verdict
+from kernel_contract.judge.evaluation import Ending, Evaluation
+from kernel_contract.judge.memory import Size
+from kernel_contract.judge.session import Cheat, OutOfTime
+
+
+@dataclass(frozen=True)
+class Stage:
+    run: Callable[[Evaluation], Ending | None]
+    room: Size  # It holds GPU memory for calls of this size, and only while it runs.
+    applies: Callable[[Evaluation], bool] = bool
+
+
+STAGES = (
+    Stage(Evaluation.screen, "none"),
+    Stage(Evaluation.build, "none"),
+    Stage(Evaluation.confirm_build_failure, "reduced", attrgetter("build_failure")),
+    Stage(Evaluation.check_values, "full"),
+    Stage(Evaluation.count_own_work, "full"),
+    Stage(Evaluation.probe_at_full_size, "full"),
+    Stage(Evaluation.run_gates, "reduced", attrgetter("gates_left")),
+    Stage(Evaluation.time, "full", attrgetter("to_be_timed")),  # Its rounds have the GPU alone.
+)
+
+
+def verdict_of(evaluation: Evaluation, blank: Verdict) -> Verdict:
+    """`blank` has the fields that do not depend on the candidate."""
+    ending = None
+    try:
+        for stage in STAGES:
+            if ending is None and stage.applies(evaluation):
+                evaluation.hold(stage.room)
+                ending = stage.run(evaluation)
+    except Cheat as cheat:
+        ending = Ending("cheat", str(cheat))
+    except OutOfTime:
+        ending = evaluation.out_of_time()
+    return evaluation.verdict(ending, blank)

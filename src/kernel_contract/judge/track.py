@@ -1,0 +1,64 @@
+"""What a judge keeps for timing, and one candidate's use of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from kernel_contract.core.clock import clock
+from kernel_contract.core.settings import Settings
+from kernel_contract.core.verdict import Timing
+from kernel_contract.judge.baseline import Baseline
+from kernel_contract.judge.cores import Cores
+from kernel_contract.judge.findings import Findings
+from kernel_contract.judge.light import Rates, measure_rates
+from kernel_contract.judge.models import Models
+from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.session import Session
+from kernel_contract.judge.supply import Runners
+from kernel_contract.judge.timing import Race
+from kernel_contract.scheduler.lease import Lease
+
+
+@dataclass
+class Track:
+    runners: Runners
+    lease: Lease
+    cores: Cores
+    findings: Findings
+    settings: Settings
+    heartbeat: Callable[[], None]
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        return Baseline(self.runners, self.lease, self.settings, self.findings)
+
+    def rates(self, device: torch.device) -> Rates:
+        if known := self.findings.get(Rates, None):
+            return known
+        with self.lease.hold("alone"):
+            return self.findings.get(Rates, None) or self.findings.keep(None, measure_rates(device))
+
+
+@dataclass(frozen=True)
+class Timer:
+    track: Track
+    session: Session
+    oracle: Oracle
+    own_kernel: bool = True
+
+    def prepare(self) -> None:
+        """Start loading the baseline. It returns at once."""
+        self.track.baseline.prepare(self.oracle.task, self.oracle.build_seed)
+
+    def race(self, models: Models) -> tuple[Timing, list[str]]:
+        """Gives notes too."""
+        track, tf32 = self.track, self.track.settings.tf32
+        with track.lease.hold("none"), clock("starting and ending runners"):
+            track.runners.settle()
+            self.prepare()  # It may have made way.
+            track.baseline.settle()
+        race = Race(self.session, track.baseline, self.oracle, track.heartbeat, tf32=tf32, own_kernel=self.own_kernel)
+        with clock("timing"):
+            return race.run(models, track.lease, track.cores, track.rates(self.oracle.task.device))

@@ -1,1 +1,0 @@
-"""The Verifier, and the judge process behind it."""

@@ -1,0 +1,27 @@
+"""A candidate's exception, in words that help to repair it."""
+
+import re
+import traceback
+
+from triton.compiler.errors import CompilationError
+
+from kernel_contract.core.errors import describe, shorten
+from kernel_contract.runner.loading import MODULE
+
+
+def explain(error: BaseException) -> str:
+    """The error as a model needs it: the cause, and the line of its own file."""
+    text = describe(error, 100_000)
+    if "Error building extension" in text:
+        text = "\n".join(["the extension does not compile:", *re.findall(r"[^/\n]*\berror\b ?:.*", text)[:5]])
+    text = text.split("\nSearch for `cuda")[0].split("\nCUDA kernel errors might be")[0]
+    if isinstance(error, CompilationError):  # It quotes the kernel from its first line up to the fault.
+        text = "a kernel does not compile:\n" + "\n".join(text.splitlines()[-3:])
+    cause = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    if cause is not error and str(cause) not in text:
+        text += f"\n{describe(cause)}"
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == MODULE]
+    return shorten(text, 700) + (f" (line {lines[-1]})" if lines else "")

@@ -1,0 +1,131 @@
+"""The scheduler's decisions. There is no GPU, clock or socket here, so they can be simulated."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+
+Turn = Literal["none", "shared", "alone"]
+WHOLE = 1 << 62  # As a number of bytes: the GPU with no other judge on it.
+PATIENCE_SECONDS = 5.0  # After this long, a judge that waits for memory is passed only by those that fit beside it.
+LONG_TURN_SECONDS = 1.0
+_MOST_OF_THE_ROOM = 0.9  # So that small work always fits beside large.
+
+
+class Claim(BaseModel):
+    """All that one judge wants. It replaces that judge's last claim."""
+
+    model_config = ConfigDict(frozen=True)
+
+    total: PositiveInt  # The GPU's bytes.
+    resting: NonNegativeInt  # What the judge holds in any case: contexts and caches.
+    working: bool = False
+    memory: NonNegativeInt = 0
+    turn: Turn = "none"
+    squeezing: bool = False  # Other judges are to give up what they keep warm.
+    restated: bool = False  # An earlier scheduler granted all this, and has died.
+
+
+class Notice(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    granted: bool = False
+    company: bool = False  # Another judge has been at work since this one's job began.
+    squeezed: bool = False
+
+
+@dataclass
+class _Judge:
+    claim: Claim
+    began: float  # Its job.
+    asked: float  # For what it is waiting for.
+    memory: int = 0
+    memory_since: float = 0.0
+    turn: Turn = "none"
+    turn_since: float = 0.0
+    company: bool = False
+
+    @property
+    def lacks_memory(self) -> bool:
+        return self.memory != self.claim.memory
+
+    @property
+    def lacks_turn(self) -> bool:
+        return not self.lacks_memory and self.turn != self.claim.turn
+
+
+class Scheduler:
+    """A judge that waits holds neither memory nor a turn that it could be waiting behind, so none wait in a circle."""
+
+    def __init__(self) -> None:
+        self._judges: dict[int, _Judge] = {}
+
+    def claim(self, who: int, claim: Claim, now: float) -> None:
+        judge = self._judges.setdefault(who, _Judge(claim, now, now))
+        if not judge.claim.working:
+            judge.began, judge.company = now, False
+        judge.claim, judge.asked = claim, now
+        if claim.restated:
+            judge.memory, judge.turn, judge.memory_since, judge.turn_since = claim.memory, claim.turn, now, now
+        judge.memory = claim.memory if claim.memory <= judge.memory else 0
+        if judge.lacks_memory or judge.lacks_turn:
+            judge.turn = "none"
+
+    def leave(self, who: int) -> None:
+        self._judges.pop(who, None)
+
+    def decide(self, now: float) -> dict[int, Notice]:
+        """Grant what can be granted. Call it after each change, and now and then while a judge waits."""
+        judges = list(self._judges.values())
+        if judges:
+            self._grant_memory(judges, now)
+            self._grant_turns(judges, now)
+        working = [judge for judge in judges if judge.claim.working]
+        for judge in working:
+            judge.company |= len(working) > 1
+        squeezing = any(judge.claim.squeezing for judge in judges)
+        return {
+            who: Notice(
+                granted=not (judge.lacks_memory or judge.lacks_turn),
+                company=judge.company,
+                squeezed=squeezing and not judge.claim.squeezing,
+            )
+            for who, judge in self._judges.items()
+        }
+
+    @staticmethod
+    def _grant_memory(judges: list[_Judge], now: float) -> None:
+        """Oldest job first. Whoever fits passes one that does not, until that one's patience is over."""
+        total = min(judge.claim.total for judge in judges)
+        room = max(total - sum(judge.claim.resting for judge in judges), total // 8, 1)
+
+        def size(nbytes: int) -> int:
+            return room if nbytes >= WHOLE else min(nbytes, int(_MOST_OF_THE_ROOM * room))
+
+        free = room - sum(size(judge.memory) for judge in judges)
+        beside: int | None = None  # What those that pass an overdue judge may still take, without delaying it.
+        for judge in sorted((judge for judge in judges if judge.lacks_memory), key=lambda judge: judge.began):
+            wanted, due = size(judge.claim.memory), judge.asked + PATIENCE_SECONDS
+            if wanted <= (free if beside is None else min(free, beside)):
+                judge.memory, judge.memory_since, judge.asked = judge.claim.memory, now, now
+                free -= wanted
+                beside = None if beside is None else beside - wanted
+            elif beside is None and now >= due:
+                beside = room - wanted - sum(size(other.memory) for other in judges if other.memory_since >= due)
+
+    @staticmethod
+    def _grant_turns(judges: list[_Judge], now: float) -> None:
+        """In order of asking. But while a timer waits for one long call, which may be a hang, the others go on."""
+        holders = [judge for judge in judges if judge.turn != "none"]
+        long_ago: float | None = None  # Once a timer waits: a turn from before this is a long one.
+        for judge in sorted((judge for judge in judges if judge.lacks_turn), key=lambda judge: judge.asked):
+            if any(holder.turn == "alone" for holder in holders):
+                return
+            if judge.claim.turn == "alone":
+                admitted = not holders
+                long_ago = min(judge.asked, now - LONG_TURN_SECONDS) if long_ago is None else long_ago
+            else:
+                admitted = long_ago is None or any(holder.turn_since <= long_ago for holder in holders)
+            if admitted:
+                judge.turn, judge.turn_since = judge.claim.turn, now
+                holders.append(judge)

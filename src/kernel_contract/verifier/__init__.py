@@ -1,0 +1,1 @@
+"""The Verifier, and the ways by which its jobs reach judges."""

@@ -1,0 +1,115 @@
+"""The inside of a Verifier, which the rest of this package uses. It is no part of the public interface."""
+
+import os
+import secrets
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from kernel_contract.core.brief import Brief
+from kernel_contract.core.candidate import check_size
+from kernel_contract.core.errors import Refused, Unscorable
+from kernel_contract.core.jobs import Answer, CheckTask, Describe, Job, Judged, Verify
+from kernel_contract.core.reward import Reward
+from kernel_contract.core.settings import Settings
+from kernel_contract.core.task_report import Finding, TaskReport
+from kernel_contract.core.verdict import Outcome, Verdict
+from kernel_contract.tasks.catalog import TaskLike, read_task
+from kernel_contract.verifier.cache import VerdictCache
+from kernel_contract.verifier.pool import Pool
+
+_CANDIDATES_PER_SEED = 64
+
+
+class Desk:
+    def __init__(
+        self, settings: Settings, new_pool: Callable[[], Pool], reward: Reward | None, reward_version: int, cache: int
+    ) -> None:
+        """Without a `reward`, a verdict keeps the one that a server gave it."""
+        self.settings, self.reward, self.reward_version = settings, reward or Reward(), reward_version
+        self._new_pool, self._rewards_all, self._local = new_pool, reward is not None, _Local(cache)
+
+    @property
+    def _here(self) -> "_Local":
+        if self._local.owner != os.getpid():  # Forked. The judges are the parent's.
+            self._local = _Local(self._local.cache_size)
+        return self._local
+
+    @property
+    def pool(self) -> Pool:
+        here = self._here
+        with here.lock:
+            here.pool = here.pool or self._new_pool()
+            return here.pool
+
+    def run(self, job: Job[Answer]) -> Answer:
+        """Raises Unscorable."""
+        return self.pool.run(job)
+
+    def private_seed(self) -> int:
+        here = self._here
+        with here.lock:
+            if here.seed_uses % _CANDIDATES_PER_SEED == 0:
+                here.seed = secrets.randbits(53)
+            here.seed_uses += 1
+            return here.seed
+
+    def judge(self, task: TaskLike, reply: str, seed: int) -> Judged:
+        try:
+            job = Verify(*read_task(task), seed, reply)
+            check_size(reply)
+            judged = self._here.cache.get(job, self.run)
+        except Refused as refusal:
+            return Judged(self.unjudged(task, seed, "error", str(refusal)))
+        except Unscorable as cause:
+            return Judged(self.unjudged(task, seed, "unscored", str(cause)))
+        return Judged(self._rewarded(judged.verdict.model_copy(update={"task": os.fspath(task)})), judged.spent)
+
+    def unjudged(self, task: TaskLike, seed: int, outcome: Outcome, reason: str) -> Verdict:
+        """The verdict of a sample that reaches no judge."""
+        verdict = Verdict(
+            task=os.fspath(task),
+            seed=seed,
+            outcome=outcome,
+            reason=reason,
+            loose_pass=None if outcome == "unscored" else False,
+            profile=self.settings.profile,
+            tf32=self.settings.tf32,
+        )
+        return self._rewarded(verdict)
+
+    def _rewarded(self, verdict: Verdict) -> Verdict:
+        if verdict.reward is None:
+            verdict = verdict.model_copy(update={"reward_version": self.reward_version})
+        elif not self._rewards_all:
+            return verdict
+        return verdict.model_copy(update={"reward": self.reward(verdict)})
+
+    def describe(self, task: TaskLike) -> Brief:
+        return self.run(Describe(*read_task(task)))
+
+    def check_task(self, task: TaskLike, seed: int) -> TaskReport:
+        try:
+            return self.run(CheckTask(*read_task(task), seed)).model_copy(update={"task": os.fspath(task)})
+        except Unscorable as cause:
+            return TaskReport(task=os.fspath(task), faults=[Finding(kind="broken", detail=str(cause))])
+
+    def close(self, *, abort: bool) -> None:
+        here = self._here
+        with here.lock:
+            pool, here.pool = here.pool, None
+        if pool:
+            pool.close(abort=abort)
+
+
+class _Local:
+    """What belongs to one process. A pickled copy starts afresh."""
+
+    def __init__(self, cache_size: int) -> None:
+        self.cache_size, self.cache = cache_size, VerdictCache(cache_size)
+        self.owner, self.lock = os.getpid(), threading.Lock()
+        self.pool: Pool | None = None
+        self.seed = self.seed_uses = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Local, (self.cache_size,)

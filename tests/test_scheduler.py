@@ -1,0 +1,147 @@
+"""The scheduler's rules one by one, and then its real process. test_simulation.py tries them together."""
+
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import pytest
+
+from kernel_contract.scheduler.lease import Lease
+from kernel_contract.scheduler.policy import LONG_TURN_SECONDS, PATIENCE_SECONDS, WHOLE, Claim, Scheduler
+
+
+class Gpu:
+    """Of 100 bytes."""
+
+    def __init__(self):
+        self.scheduler, self.now = Scheduler(), 0.0
+
+    def claim(self, who, memory=0, turn="none", resting=0):
+        self.now += 0.001
+        claim = Claim(total=100, resting=resting, working=True, memory=memory, turn=turn)
+        self.scheduler.claim(who, claim, self.now)
+        return self.granted(who)
+
+    def granted(self, who):
+        return self.scheduler.decide(self.now)[who].granted
+
+
+def test_small_work_passes_large_until_its_patience_ends_and_then_only_if_it_fits_beside_it():
+    gpu = Gpu()
+    assert gpu.claim("first", 50) and not gpu.claim("large", 80) and gpu.claim("early", 25)
+    gpu.now += PATIENCE_SECONDS
+    assert gpu.claim("early", 0) and not gpu.claim("late", 25) and gpu.claim("tiny", 15) and not gpu.claim("more", 10)
+    assert gpu.claim("first", 0) and gpu.granted("large") and not gpu.granted("late")
+
+
+def test_only_a_claim_on_the_whole_gpu_keeps_small_work_out():
+    gpu = Gpu()
+    assert gpu.claim("huge", 10**6) and gpu.claim("small", 10) and not gpu.claim("huge", WHOLE)
+    assert gpu.claim("small", 0) and gpu.granted("huge") and not gpu.claim("small", 1)
+
+
+def test_what_judges_hold_at_rest_is_not_given_out():
+    gpu = Gpu()
+    assert gpu.claim("idle", resting=40) and gpu.claim("first", 40) and not gpu.claim("second", 40)
+    gpu.scheduler.leave("idle")
+    assert gpu.granted("second")
+
+
+def test_a_job_that_needs_its_memory_back_goes_before_newer_ones():
+    gpu = Gpu()
+    assert gpu.claim("old", 5) and gpu.claim("other", 80) and not gpu.claim("new", 80) and not gpu.claim("old", 80)
+    assert gpu.claim("other", 0) and gpu.granted("old") and not gpu.granted("new")
+
+
+def test_a_timer_holds_back_newcomers_unless_it_waits_for_a_hang():
+    gpu = Gpu()
+    assert gpu.claim("hang", turn="shared") and not gpu.claim("timer", turn="alone")
+    assert not gpu.claim("other", turn="shared")
+    gpu.now += LONG_TURN_SECONDS
+    assert gpu.granted("other") and not gpu.granted("timer")
+    gpu.scheduler.leave("hang")
+    gpu.now += 2 * LONG_TURN_SECONDS
+    assert not gpu.claim("late", turn="shared")
+    assert gpu.claim("other") and gpu.granted("timer") and not gpu.granted("late")
+
+
+@pytest.fixture
+def gpu():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def leases(gpu):
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(Lease(gpu, lambda: None, 100))) for _ in range(2)]
+
+
+def waits(work):
+    future = ThreadPoolExecutor().submit(work)
+    with pytest.raises(TimeoutError):
+        future.result(0.2)
+    return future
+
+
+def test_judges_meet_at_one_scheduler_which_ends_after_the_last(leases, gpu):
+    first, second = leases
+    with first.job():
+        first.reserve(60)
+        assert not first.had_company()
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
+            stranger.connect(f"\0kcontract-1-{gpu}")
+            stranger.send(b"no claim")
+            assert not stranger.recv(99)
+        with second.job():
+            assert first.had_company()
+            larger = waits(lambda: second.reserve(60))
+            first.reserve(40)
+            larger.result(10)
+            alone = waits(lambda: second.switch("alone"))
+            first.switch("none")
+            assert alone.result(10) >= 0.2
+    assert second.scheduler is None
+    first.close()
+    assert first.scheduler.poll() is None
+    second.close()
+    assert first.scheduler.wait(10) == 0
+
+
+def test_what_a_killed_judge_held_is_free(leases, gpu):
+    code = f"from {Lease.__module__} import Lease; held = Lease({gpu!r}, int, 100); held.reserve(90); print(); input()"
+    with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert other.stdout.readline()
+        waiting = waits(lambda: leases[0].reserve(50))
+        other.kill()
+        waiting.result(10)
+
+
+def test_a_scheduler_that_is_killed_is_replaced_and_learns_who_holds_what(leases):
+    first, second = leases
+    first.reserve(60)
+    second.reserve(10)
+    first.scheduler.kill()
+    assert first.scheduler.wait() == -signal.SIGKILL
+    first.switch("shared")
+    larger = waits(lambda: second.reserve(60))
+    first.reserve(0)
+    larger.result(10)
+
+
+def test_a_judge_yields_to_a_timer_between_probes(leases):
+    (checker, timer), order = leases, []
+
+    def time_something():
+        with timer.hold("alone"):
+            order.append("timed")
+
+    with checker.hold("shared"):
+        waits(time_something)
+        order.append("checked")
+        checker.yield_to_timers()
+        order.append("checked again")
+    assert order == ["checked", "timed", "checked again"]
