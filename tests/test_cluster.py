@@ -7,6 +7,7 @@ import pytest
 from records import outcomes, write_rows
 from sources import elementwise
 
+from kernel_contract import Verifier
 from kernel_contract.verifier import machine
 
 
@@ -47,6 +48,19 @@ def test_a_node_is_killed_and_every_verdict_comes_once(cluster, kcontract, relu,
         started.remove_node(doomed, allow_graceful=False)
         scoring.result()
     assert outcomes(tmp_path / "run") == {row["id"]: "wrong" for row in rows} and lost[0] == 1
+
+
+@pytest.mark.slow
+def test_only_the_gpus_that_are_asked_for_are_taken(cluster):
+    """Ray counts GPUs that it is told of. No judge starts, so none need be there."""
+    import ray
+
+    started, _ = cluster
+    started.add_node(num_cpus=1, num_gpus=4, node_ip_address="127.0.0.1")
+    with Verifier(ray_address=started.address, ray_gpus=2, jobs=6) as verifier:
+        assert verifier.jobs == 6
+        ranks = ray.util.placement_group([{"GPU": 1}] * (int(ray.cluster_resources()["GPU"]) - 2))
+        assert ranks.wait(30) and not ray.util.placement_group([{"GPU": 1}]).wait(1)
 
 
 def test_a_cluster_that_is_not_there_is_named_at_once(kcontract, relu, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ import pytest
 from sources import RELU, elementwise
 
 from kernel_contract import KernelContractEnv, RemoteVerifier, Reward, Verifier
+from kernel_contract.verifier.member import Member
 
 uvicorn = pytest.importorskip("uvicorn")
 TOKEN, WRONG = "0123456789abcdef", elementwise("x")
@@ -83,6 +84,22 @@ def test_bad_requests_are_refused_before_anything_is_judged(borrowed):
             response = http.post("/v1/verify", **request)
             assert response.status_code == status and message in response.json()["detail"], response.text
     assert not borrowed.judged
+
+
+def test_the_samples_of_a_client_that_has_gone_are_dropped(borrowed, monkeypatch):
+    go, begun, run = threading.Event(), [], Member.run
+    with serving(queue=8) as http:
+        monkeypatch.setattr(
+            Member, "run", lambda member, job: begun.append(job.reply) or (go.wait() and run(member, job))
+        )
+        with pytest.raises(httpx.TimeoutException):
+            http.post("/v1/verify", json=batch(*"abcdef"), timeout=0.5)
+        deadline = time.monotonic() + 10
+        while (held := http.get("/health").json()["queue"]) > 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        go.set()
+        assert http.post("/v1/verify", json=batch("wanted")).json()["verdicts"][0]["outcome"] == "error"
+    assert held == 2 and begun[1:] == ["wanted"]
 
 
 def test_a_full_queue_answers_429_and_the_client_waits(borrowed, relu, monkeypatch):

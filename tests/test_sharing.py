@@ -9,6 +9,7 @@ import torch
 from sources import RELU, elementwise, problem
 
 from kernel_contract import Verifier
+from kernel_contract.core.cards import Card, cards
 from kernel_contract.core.jobs import Judged, Verify
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
@@ -19,10 +20,12 @@ from kernel_contract.scheduler.lease import Lease
 from kernel_contract.scheduler.policy import WHOLE
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
+from kernel_contract.verifier import machine
 from kernel_contract.verifier.cache import VerdictCache
 from kernel_contract.verifier.local_pool import LocalPool
 from kernel_contract.verifier.member import Member
 from kernel_contract.verifier.parallel import in_order
+from kernel_contract.verifier.pool import Abandoned
 
 
 @contextlib.contextmanager
@@ -53,6 +56,59 @@ def test_each_gpu_times_on_a_core_that_does_no_other_work(monkeypatch):
         Cores(0).keep_to_work(4)
         assert given == {1: [15], 2: [15], 3: [14], 4: list(range(14))}
     assert given[1] == given[4]
+
+
+def test_eight_gpus_each_get_a_timing_core(monkeypatch):
+    given = {}
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(32)))
+    monkeypatch.setattr("os.sched_setaffinity", lambda pid, cores: given.setdefault(pid, cores))
+    for gpu in range(8):
+        with Cores(gpu, 8).timing(gpu):
+            pass
+    assert sorted(given.values()) == [[core] for core in range(24, 32)]
+
+
+@pytest.mark.parametrize(
+    ("files", "card_gb", "judges"),
+    [
+        ({"cpu.max": "max 100000", "cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 80, 8),
+        ({}, 24, 3),
+        ({}, 6, 1),
+        ({"job/cpu.max": "350000 100000"}, 80, 4),
+        ({"job/step/memory.max": str(13 << 30), "job/memory.max": "max"}, 80, 6),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 80, 2),
+        ({"memory/memory.limit_in_bytes": str(10 << 30)}, 80, 5),
+    ],
+)
+def test_judges_are_counted_by_what_may_really_be_used(tmp_path, monkeypatch, files, card_gb, judges):
+    for name, text in (files | {"groups": "1:cpu:/other\n0::/job/step\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "_GROUPS", tmp_path / "groups")
+    monkeypatch.setattr(machine, "cards", lambda: [Card("", card_gb << 30)])
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)))
+    monkeypatch.setattr("os.sysconf", lambda name: 1 << 20)
+    assert machine.room_for_judges(1) == judges
+
+
+@pytest.mark.gpu
+def test_nvml_knows_the_card_by_the_same_name():
+    assert str(torch.cuda.get_device_properties(0).uuid) in [card.uuid for card in cards()]
+
+
+def test_a_verdict_that_one_client_has_abandoned_is_still_judged_for_another():
+    cache, job, begun, gone = VerdictCache(2), Verify("name", "task", 0, "reply"), threading.Event(), threading.Event()
+
+    def abandon(job):
+        begun.set()
+        gone.wait()
+        raise Abandoned
+
+    first = ThreadPoolExecutor().submit(cache.get, job, abandon)
+    assert begun.wait(10)
+    threading.Timer(0.1, gone.set).start()
+    assert cache.get(job, lambda job: "judged") == "judged" and isinstance(first.exception(), Abandoned)
 
 
 def test_compiling_is_done_without_the_gpu(verifier, relu):

@@ -24,6 +24,7 @@ Baseline = StrEnum("Baseline", ["best", "eager", "compile", "none"])
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,M.")]
 Jobs = Annotated[int | None, typer.Option(min=1, help="Judges at once. By default they fill the cores and GPUs.")]
 RayAddress = Annotated[str | None, typer.Option(help="Judge on this Ray cluster: auto, or HOST:PORT.")]
+RayGpus = Annotated[int | None, typer.Option(min=1, help="Take at most this many of its GPUs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Weights = Annotated[str, typer.Option(help='Reward weights as JSON, such as {"wrong": 0}.')]
 VERSION_HELP = "2 scales by the share of own work. 1 does not."
@@ -62,6 +63,8 @@ def read_reply(path: Path) -> str:
 
 
 def new_verifier(reward: str | Reward = "{}", **options: Any) -> Verifier:
+    if options.get("ray_gpus") and not options.get("ray_address"):
+        fail("--ray-gpus needs --ray-address")
     with clear_errors():
         return Verifier(reward=Reward.model_validate_json(reward) if isinstance(reward, str) else reward, **options)
 

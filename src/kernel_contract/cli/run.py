@@ -15,7 +15,7 @@ from kernel_contract.agents.base import Agent, Outage
 from kernel_contract.agents.replay import ReplayAgent
 from kernel_contract.agents.vllm_engine import VllmAgent
 from kernel_contract.cli import options
-from kernel_contract.cli.options import Jobs, RayAddress, Wandb, clear_errors, fail, new_verifier
+from kernel_contract.cli.options import Jobs, RayAddress, RayGpus, Wandb, clear_errors, fail, new_verifier
 from kernel_contract.cli.progress import Display
 from kernel_contract.core.contract import Split
 from kernel_contract.tasks.catalog import list_tasks
@@ -51,6 +51,7 @@ def run(
     wandb: Wandb = None,
     jobs: Jobs = None,
     ray_address: RayAddress = None,
+    ray_gpus: RayGpus = None,
     *,
     judging: dict[str, Any],
 ) -> None:
@@ -91,7 +92,7 @@ def run(
     try:
         with (
             clear_errors(),
-            new_verifier(**judging, jobs=jobs, ray_address=ray_address) as verifier,
+            new_verifier(**judging, jobs=jobs, ray_address=ray_address, ray_gpus=ray_gpus) as verifier,
             Display(wandb, name=out.resolve().name, job_type="run", config=config) as display,
         ):
             ending = driver.run(course, out, new_agent, verifier, display)

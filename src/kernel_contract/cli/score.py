@@ -35,6 +35,7 @@ def score(
     wandb: Wandb = None,
     jobs: Jobs = None,
     ray_address: options.RayAddress = None,
+    ray_gpus: options.RayGpus = None,
     *,
     judging: dict[str, Any],
 ) -> None:
@@ -45,7 +46,7 @@ def score(
     judging = options.resumed(out, judging)
     with (
         clear_errors(),
-        new_verifier(**judging, jobs=jobs, ray_address=ray_address) as verifier,
+        new_verifier(**judging, jobs=jobs, ray_address=ray_address, ray_gpus=ray_gpus) as verifier,
         Display(wandb, name=out.resolve().name, job_type="score", config=judging) as display,
     ):
         inputs = Inputs(samples, tasks, columns, cast(layouts.Turns, turns.value), model)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kernel_contract.cli import options
-from kernel_contract.cli.options import Jobs, RayAddress, fail, new_verifier
+from kernel_contract.cli.options import Jobs, RayAddress, RayGpus, fail, new_verifier
 from kernel_contract.core.errors import Unscorable
 
 _SHORTEST_TOKEN = 16
@@ -24,6 +24,7 @@ def serve(
     grace: Annotated[float, typer.Option(min=0, help="Seconds for work in hand to finish after a signal.")] = 60,
     jobs: Jobs = None,
     ray_address: RayAddress = None,
+    ray_gpus: RayGpus = None,
     *,
     judging: dict[str, Any],
 ) -> None:
@@ -43,7 +44,10 @@ def serve(
         listener = socket.create_server(address[:2], family=family, backlog=2048)
     except OSError as error:
         fail(f"cannot listen on {host}:{port}: {error.strerror}")
-    with listener, new_verifier(**judging, jobs=jobs, ray_address=ray_address, cache=cache) as verifier:
+    with (
+        listener,
+        new_verifier(**judging, jobs=jobs, ray_address=ray_address, ray_gpus=ray_gpus, cache=cache) as verifier,
+    ):
         name = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]
         typer.echo(f"Listening on http://{name}:{listener.getsockname()[1]}")
         try:

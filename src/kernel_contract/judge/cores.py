@@ -5,15 +5,16 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_ONE_IN = 8
+_ONE_IN, _AT_MOST_ONE_IN = 8, 4
 
 
 class Cores:
     """Every judge on a machine sets aside the same ones, and each GPU times on one of those."""
 
-    def __init__(self, gpu: int) -> None:
+    def __init__(self, gpu: int, gpus: int = 1) -> None:
+        """`gpu` is a place among all the machine's `gpus`, and not among those that this process sees."""
         cores = sorted(os.sched_getaffinity(0))
-        border = len(cores) - len(cores) // _ONE_IN
+        border = len(cores) - max(len(cores) // _ONE_IN, min(gpus, len(cores) // _AT_MOST_ONE_IN) * (gpus > 1))
         self._working, aside = cores[:border], cores[border:][::-1]
         self._quiet = aside[gpu : gpu + 1] or self._working
 

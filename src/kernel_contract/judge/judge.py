@@ -12,6 +12,7 @@ import torch
 
 import kernel_contract
 from kernel_contract.core.candidate import Candidate, extract
+from kernel_contract.core.cards import cards
 from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import RandomReference, Refused, TooLarge, Unscorable, shorten
 from kernel_contract.core.jobs import (
@@ -81,7 +82,9 @@ class Judge:
         self._memory = memory = Memory(self.device, settings.judges)
         self._lease = Lease(str(gpu.uuid) if gpu else None, self._while_waiting, memory.total, memory.resting)
         self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
-        self._cores = Cores(settings.gpu)
+        uuids = [card.uuid for card in cards()] if gpu else []
+        place = uuids.index(str(gpu.uuid)) if gpu and str(gpu.uuid) in uuids else settings.gpu
+        self._cores = Cores(place, len(uuids))
         timed, findings = gpu and settings.baseline != "none", Findings(self._machine.model_dump())
         self._track = (
             Track(self._runners, self._lease, self._cores, findings, settings, self._heartbeat) if timed else None

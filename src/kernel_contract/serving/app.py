@@ -1,6 +1,8 @@
 """The routes. `docs/serving.md` describes them."""
 
 import asyncio
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -12,11 +14,28 @@ from fastapi.responses import JSONResponse
 
 from kernel_contract.core.errors import Unscorable, shorten
 from kernel_contract.core.jobs import Doctor
+from kernel_contract.core.verdict import Verdict
 from kernel_contract.serving import kernelgym
 from kernel_contract.serving.guard import Guard
 from kernel_contract.serving.messages import Batch, TaskBody, Verdicts
 from kernel_contract.serving.work import Work
 from kernel_contract.verifier.public import Verifier
+
+
+async def _while_connected(request: Request, work: Work, calls: Sequence[Callable[[], Verdict]]) -> list[Verdict]:
+    gone = threading.Event()
+    verdicts: asyncio.Future[Any] = asyncio.gather(*map(asyncio.wrap_future, work.submit(calls, gone)))
+    parting = asyncio.ensure_future(request.receive())  # The body is read, so only a disconnection can come.
+    try:
+        await asyncio.wait([verdicts, parting], return_when=asyncio.FIRST_COMPLETED)
+        if verdicts.done():
+            return list(verdicts.result())
+        raise HTTPException(499, "the client has gone")
+    finally:
+        gone.set()
+        parting.cancel()
+        verdicts.cancel()
+        verdicts.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody is left to tell.
 
 
 def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes: int) -> FastAPI:
@@ -35,10 +54,10 @@ def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes:
         return JSONResponse({"detail": shorten("; ".join(faults), 600)}, 422)
 
     @app.post("/v1/verify")
-    async def verify(batch: Batch) -> Verdicts:
+    async def verify(batch: Batch, request: Request) -> Verdicts:
         seed = verifier.desk.private_seed() if batch.seed is None else batch.seed
         calls = [partial(verifier.verify, s.resolve(), s.completion, seed=seed, id=s.id) for s in batch.samples]
-        return Verdicts(verdicts=await asyncio.gather(*map(asyncio.wrap_future, work.submit(calls))))
+        return Verdicts(verdicts=await _while_connected(request, work, calls))
 
     @app.post("/v1/brief")
     async def brief(body: TaskBody, version: int = 1) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import prometheus_client as prometheus
 from fastapi import HTTPException
 
 from kernel_contract.core.verdict import Verdict
+from kernel_contract.verifier.pool import client_gone
 
 Result = TypeVar("Result")
 _SECONDS = (0.1, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
@@ -28,8 +29,10 @@ class Work:
         self._gates = prometheus.Counter("kcontract_gate_failures", "Gates failed.", ["gate"], registry=registry)
         self._seconds = prometheus.Histogram("kcontract_seconds", "Time to judge.", buckets=_SECONDS, registry=registry)
 
-    def submit(self, calls: Sequence[Callable[[], Result]]) -> list[Future[Result]]:
-        """All of them, or none."""
+    def submit(
+        self, calls: Sequence[Callable[[], Result]], gone: threading.Event | None = None
+    ) -> list[Future[Result]]:
+        """All of them, or none. Once `gone` is set, those that no judge has begun are dropped."""
         with self._lock:
             if self.closing:
                 raise HTTPException(503, "the server is shutting down", {"Retry-After": "5"})
@@ -38,12 +41,13 @@ class Work:
             if self.held + len(calls) > self.limit:
                 raise HTTPException(429, f"the queue is full, with {self.held} samples", {"Retry-After": "1"})
             self.held += len(calls)
-            futures = [self._threads.submit(self._run, call) for call in calls]
+            futures = [self._threads.submit(self._run, call, gone) for call in calls]
         for future in futures:
             future.add_done_callback(self._release)
         return futures
 
-    def _run(self, call: Callable[[], Result]) -> Result:
+    def _run(self, call: Callable[[], Result], gone: threading.Event | None) -> Result:
+        client_gone.set(gone)
         result = call()
         if isinstance(result, Verdict):
             self._verdicts.labels(result.outcome).inc()

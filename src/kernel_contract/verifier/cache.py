@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from cachetools import LRUCache
 
 from kernel_contract.core.jobs import Judged, Verify
+from kernel_contract.verifier.pool import Abandoned
 
 
 class VerdictCache:
@@ -22,6 +23,8 @@ class VerdictCache:
         with self._lock:
             found = self._entries.setdefault(key, new)
         if found is not new:
+            if isinstance(found.exception(), Abandoned):  # By another client.
+                return self.get(job, judge)
             return Judged(found.result().verdict.model_copy(update={"seconds": 0.0}))
         try:
             new.set_result(judge(job))

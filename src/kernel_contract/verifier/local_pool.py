@@ -9,6 +9,7 @@ from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.verifier import machine
 from kernel_contract.verifier.member import Member
+from kernel_contract.verifier.pool import check_wanted
 
 
 class LocalPool:
@@ -28,6 +29,7 @@ class LocalPool:
     def run(self, job: Job[Answer]) -> Answer:
         member = self._take(job)
         try:
+            check_wanted()
             return member.run(job)
         finally:
             with self._changed:

@@ -1,11 +1,25 @@
 """What a Verifier needs of its judges, wherever they are."""
 
+import threading
 from collections.abc import Hashable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from cachetools import LRUCache
 
 from kernel_contract.core.jobs import Answer, Job, SeededJob, TaskJob
+
+# Set on a thread that works for a client who may go away. Its jobs are then dropped when their turn comes.
+client_gone: ContextVar[threading.Event | None] = ContextVar("client_gone", default=None)
+
+
+class Abandoned(Exception):
+    pass
+
+
+def check_wanted() -> None:
+    if (gone := client_gone.get()) and gone.is_set():
+        raise Abandoned
 
 
 class Pool(Protocol):

@@ -17,11 +17,11 @@ from kernel_contract.verifier.parallel import in_order
 from kernel_contract.verifier.pool import Pool
 
 
-def _new_pool(settings: Settings, jobs: int | None, ray_address: str | None) -> Pool:
+def _new_pool(settings: Settings, jobs: int | None, ray_address: str | None, ray_gpus: int | None) -> Pool:
     if ray_address:
         from kernel_contract.verifier.ray_pool import RayPool
 
-        return RayPool(settings, None if jobs == 1 else jobs, ray_address)
+        return RayPool(settings, None if jobs == 1 else jobs, ray_address, ray_gpus or jobs)
     return LocalPool(settings, jobs)
 
 
@@ -46,6 +46,7 @@ class Verifier:
         jobs: int | None = 1,
         cache: int = 0,
         ray_address: str | None = None,
+        ray_gpus: int | None = None,
     ) -> None:
         if jobs is not None and jobs < 1:
             raise ValueError(f"jobs must be at least 1, or None to fill the machine, and is {jobs}")
@@ -53,6 +54,8 @@ class Verifier:
             raise ValueError(f"reward_version must be 1 or 2, and is {reward_version}")
         if cache < 0:
             raise ValueError(f"cache is a number of verdicts, and is {cache}")
+        if ray_gpus is not None and (ray_gpus < 1 or not ray_address):
+            raise ValueError(f"ray_gpus must be at least 1 and needs a ray_address, and is {ray_gpus}")
         if ray_address and not find_spec("ray"):
             raise ImportError("ray is not installed; it comes with the extra named ray")
         settings = Settings(
@@ -64,7 +67,7 @@ class Verifier:
             memory_limit_gb=memory_limit_gb,
             require_confinement=require_confinement,
         )
-        new_pool = partial(_new_pool, settings, jobs, ray_address)
+        new_pool = partial(_new_pool, settings, jobs, ray_address, ray_gpus)
         self.desk = Desk(settings, new_pool, Reward.model_validate(reward or {}), reward_version, cache)
 
     @property

@@ -18,8 +18,9 @@ from kernel_contract.core.jobs import Answer, Job
 from kernel_contract.core.settings import Settings
 from kernel_contract.verifier import machine
 from kernel_contract.verifier.local_pool import LocalPool
-from kernel_contract.verifier.pool import Warmth
+from kernel_contract.verifier.pool import Warmth, check_wanted
 
+_ANY_NODE = ""
 _START_SECONDS = 60.0
 _SURVEY_SECONDS = 30.0
 _MOST_LOSSES = 3  # For one call, which may itself be what brings nodes down.
@@ -62,8 +63,8 @@ class _Station:
 
 
 class RayPool:
-    def __init__(self, settings: Settings, jobs: int | None, address: str) -> None:
-        """`jobs` is for the whole cluster."""
+    def __init__(self, settings: Settings, jobs: int | None, address: str, gpus: int | None = None) -> None:
+        """`jobs` is for the whole cluster. It takes at most `gpus` of the GPUs, and leaves the rest to others."""
         if ":" in settings.device:
             raise Unscorable("on a Ray cluster the device is auto, cpu or cuda: Ray assigns the GPUs")
         try:
@@ -74,7 +75,7 @@ class RayPool:
             raise Unscorable(f"the Ray cluster at {address} cannot be reached: {describe(error, 300)}") from None
         if settings.device == "auto":
             settings = settings.model_copy(update={"device": "cuda" if ray.cluster_resources().get("GPU") else "cpu"})
-        self._settings = settings
+        self._settings, self._most_gpus = settings, gpus if settings.device == "cuda" else None
         self._jobs_each = jobs and math.ceil(jobs / max(len(self._places()), 1))
         self._stations: dict[tuple[str, int], _Station] = {}
         self._changed, self._surveying = threading.Condition(), threading.Lock()
@@ -91,20 +92,24 @@ class RayPool:
             resources = node["Resources"] if node["Alive"] else {}
             count = int(resources.get("GPU", 0) if self._settings.device == "cuda" else bool(resources.get("CPU")))
             places |= {(node["NodeID"], number): 1 / count for number in range(count)}
+        if self._most_gpus and self._most_gpus < len(places):  # Ray knows which ones are free.
+            return {(_ANY_NODE, number): min(places.values()) for number in range(self._most_gpus)}
         return places
 
     def _survey(self) -> None:
         """Start a station wherever there is none: at first, after a loss, and on nodes that have joined."""
-        starting = {}
+        starting: dict[tuple[str, int], Any] = {}
         for place, share in self._places().items():
-            if place not in self._stations:
+            if place not in self._stations and len(self._stations) + len(starting) < (self._most_gpus or math.inf):
                 actor = (
                     ray.remote(_Judges)
                     .options(
                         num_cpus=0,
                         num_gpus=int(self._settings.device == "cuda"),
                         max_concurrency=256,
-                        scheduling_strategy=NodeAffinitySchedulingStrategy(place[0], soft=False),
+                        scheduling_strategy=None
+                        if place[0] == _ANY_NODE
+                        else NodeAffinitySchedulingStrategy(place[0], soft=False),
                     )
                     .remote(self._settings, self._jobs_each, share)
                 )
@@ -141,6 +146,7 @@ class RayPool:
             if not (station := self._take(job)):
                 continue
             try:
+                check_wanted()
                 answer: Answer | Unscorable = ray.get(station.actor.run.remote(job))
             except RayError:
                 self._drop(station)
