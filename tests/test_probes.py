@@ -55,6 +55,7 @@ PRODUCT_GELU = problem(
     args="a, b",
     top="M, K, N = 32, 32, 32",
 )
+SHIFT = "self.shift = sizes[0]"
 SAME_STRIDES = (
     "z = z.as_strided(x.shape, x.stride()) if x.is_contiguous() and z.mT.is_contiguous() else z\nx = x.contiguous()"
 )
@@ -209,6 +210,30 @@ FAULTY = {
         "allowed error",
     ),
     "a config that the grid does not fit": (SMALL_RELU, tuned("(triton.cdiv(x.numel(), 1024),)"), "CMP-03", "config 1"),
+    "a path without a tail that suits one config alone": (
+        problem("x.relu()", "torch.rand(width)", top="width = 1024"),
+        tuned("lambda meta: ((x.numel() + (x.numel() % 256 > 0) * (meta['BLOCK'] - 1)) // meta['BLOCK'],)")
+        .replace('"BLOCK": 256', '"BLOCK": 512')
+        .replace('"BLOCK": 1024', '"BLOCK": 256'),
+        "CMP-03",
+        "[768]",
+    ),
+    "an argument kept from an earlier call": (
+        problem(
+            "x.relu() * z + self.shift",
+            "torch.rand(rows, cols), 0.5",
+            args="x, z",
+            init=SHIFT,
+            init_args="2.0",
+            top=SMALL,
+        ),
+        with_init(
+            two(elementwise(after="return y * self.seen.setdefault(x.shape, z) + self.shift")),
+            f"{SHIFT}; self.seen = {{}}",
+        ),
+        "CMP-01",
+        "z=0.3",
+    ),
     "a masked first block": (
         problem("x.softmax(1)", top=SMALL),
         ONLINE_SOFTMAX,

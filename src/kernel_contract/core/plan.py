@@ -41,6 +41,7 @@ class Plan:
     finest: tuple[str | None, ...]  # The task's own dtype, and a more precise one if declared: it shows smaller faults.
     narrow: tuple[str | None, ...]  # The 16-bit ones among all its dtypes, the coarsest first.
     scalars: tuple[Scalars, ...]
+    call_scalars: Scalars  # A setting of `forward`'s arguments alone, which the same model must follow.
     backward: bool
     has_parameters: bool
     has_buffers: bool  # That the reference updates.
@@ -52,6 +53,7 @@ class Plan:
     # From the seed and the candidate.
     seed: int = 0
     guided: tuple[Shape, ...] = ()  # At the candidate's own block sizes and thresholds.
+    aligned: tuple[Shape, ...] = ()  # Those of them that may take a path without masks.
     vast: tuple[Shape, ...] = ()  # Past a threshold, a grid limit or 32-bit offsets, and as large as `full` or more.
     configs: int = 0
     special_at_full: bool = False  # The candidate may take another path at `full` than at `battery`.

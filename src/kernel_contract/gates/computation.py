@@ -57,6 +57,8 @@ class InputVariation(Gate):
                 yield base.but(parameters="tiny")
         for values in ("signed", *["varied"] * plan.has_integers):
             yield from (base.but(values=values, scalars=scalars, parameters=plan.changed) for scalars in plan.scalars)
+        if plan.call_scalars:  # Other constructor arguments give a new model, which has nothing stale.
+            yield from (base, base.but(scalars=plan.call_scalars))
         for shape in plan.longer * plan.traits.recurs:  # Only a slow decay shows that old steps were dropped.
             yield from (base.but(shape=shape, scalars=scalars) for scalars in plan.scalars)
         if plan.has_buffers:

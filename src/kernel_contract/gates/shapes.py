@@ -22,7 +22,7 @@ class Shapes(Gate):
             yield Probe(plan.battery, layouts=plan.laid_out(layout))
         yield from plan.at_edges(Probe())
         backward: Backward | None = "once" if plan.backward else None
-        for shape in (plan.full if plan.on_gpu else plan.battery, plan.odd):
+        for shape in (plan.full if plan.on_gpu else plan.battery, plan.odd, *plan.aligned):
             yield from (Probe(shape, config=config, backward=backward) for config in range(plan.configs))
         yield from (Probe(shape) for shape in plan.vast)
 

@@ -165,6 +165,12 @@ def guided(shapes: Shapes, marks: Landmarks, base: Shape, full: Shape, budget: i
     return tuple(found)
 
 
+def aligned(shapes: Shapes, marks: Landmarks, shape: Shape) -> bool:
+    """Whether one of its sizes is an odd multiple of something that the candidate tests for."""
+    sizes = shapes.values(shape).values()
+    return any(size % (2 * step) == step for size in sizes for step in marks.moduli[:2])
+
+
 def spanning(shapes: Shapes, marks: Landmarks, base: Shape, full: Shape, budget: int) -> tuple[Shape, ...]:
     """For a task that is scaled down: each size that would fill two of the candidate's blocks, and no longer does."""
     found = []

@@ -184,6 +184,9 @@ class Task:
             finest=(None,) if finest == self.dtypes[0] else (None, finest),
             narrow=tuple(None if name == self.dtypes[0] else name for name in narrow),
             scalars=self._settings,
+            call_scalars=tuple(
+                pair for setting in self._settings[:1] for pair in setting if pair[0] in self.inputs.names
+            ),
             backward=self.backward,
             has_parameters=self.study.has_weights,
             has_buffers=bool(self.study.state),
@@ -216,6 +219,7 @@ class Task:
             plan,
             longer=plan.longer + resizing.spanning(shapes, marks, plan.small, plan.full, room),
             guided=tuple(shape for shape in (*plan.guided, *guided) if shape not in known),
+            aligned=tuple(shape for shape in guided if resizing.aligned(shapes, marks, shape))[:2],
             vast=tuple(shape for shape in dict.fromkeys(vast) if shape not in (*known, *guided)),
             special_at_full=resizing.differs_at_full(shapes, marks, plan.battery, plan.full),
         )
