@@ -80,6 +80,12 @@ FAULTY = {
         "CMP-01",
         "halves",
     ),
+    "halves rounded up, after a scale that follows the largest value": (
+        problem("(x / (x.abs().amax(1, True).clamp(min=1e-9) / 128)).round()", top=SMALL),
+        elementwise("tl.floor(x + 0.5)", before="x = x / (x.abs().amax(1, True).clamp(min=1e-9) / 128)"),
+        "CMP-01",
+        "odd multiples",
+    ),
     "halves rounded up, after a division by another input": (
         problem("(x / z).round() * z", "torch.randn(rows, cols), torch.rand(rows, 1) + 0.1", args="x, z", top=SMALL),
         two(elementwise("tl.floor(x + 0.5)", before="x = x / z", after="return y * z")),

@@ -63,6 +63,11 @@ def test_literal_dimensions_are_sizes(forward, inputs, expected):
     assert load(forward, inputs).shapes.sizes == expected
 
 
+def test_a_small_literal_in_a_named_shape_is_part_of_the_task():
+    task = load("x", "torch.rand(shape)", top="rows = 8\nshape = (rows, 2, 40)")
+    assert task.shapes.sizes == {"rows": 8, "shape[2]": 40}
+
+
 def test_a_literal_moves_with_the_constructor_and_the_bound_that_repeat_it():
     task = load(
         "self.linear(x).gather(1, labels)",

@@ -19,6 +19,7 @@ class Traits:
     recurs: bool  # It scans, or repeats a step many times.
     carries: bool  # It adds step after step, with no matrix product.
     attends: bool  # It calls a fused attention operator.
+    rounds: bool  # To whole numbers.
     open_ties: bool  # It chooses among equal values in an order that PyTorch does not define.
     epilogue: bool  # Each of its matrix products goes straight into an activation.
     products: int

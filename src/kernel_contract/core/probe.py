@@ -44,6 +44,7 @@ VALUES = {
     "cancelling": "inputs that cancel in pairs",
     "ties": "inputs with many ties",
     "kinks": "inputs exactly at zero, halves and thresholds",
+    "odd": "odd multiples of 1/16 and 1/32, beside 8",
     "first_kinks": "a first input exactly at zero, halves and thresholds, and others that are powers of two",
     "integers": "small integer inputs",
     "wide_integers": "integer inputs of 11 bits",

@@ -8,7 +8,7 @@ from kernel_contract.core.probe import Probe
 from kernel_contract.gates.base import Gate
 
 _SCALES = ("zero", "negative", "large", "small", "offset", "far_negative", "uneven_rows", "medium")
-_KINKS = ("kinks", "first_kinks")
+_KINKS = ("kinks", "first_kinks", "odd")
 _UNEQUAL = ("first_kinks", "first_zero", "others_zero")
 _DISCRETE = ("varied", "lowest", "highest")
 
@@ -21,6 +21,7 @@ class InputVariation(Gate):
         *_DISCRETE,
         *_UNEQUAL,
         "kinks",
+        "odd",
         "own",
         "patched",
         "spiked",
@@ -41,6 +42,8 @@ class InputVariation(Gate):
             yield from (Probe(plan.small, values, dtype) for values in when_small)
         base = Probe(plan.battery, dtype=plan.finest[-1])
         yield from (base.but(values=values) for values in ("kinks", "sparse", "ones", "spiked"))
+        if plan.traits.rounds:  # A scale that follows the largest value may be finer than the kinks are.
+            yield base.but(values="odd")
         yield from (base.but(values=values, parameters=plan.changed) for values in _DISCRETE * plan.has_integers)
         # A length that is drawn at random may stay within one block.
         yield from (base.but(shape=shape, values="highest") for shape in plan.longer * plan.has_integers)

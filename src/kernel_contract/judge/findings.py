@@ -10,13 +10,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from kernel_contract.core.cache_folder import cache_folder
+
 Finding = TypeVar("Finding", bound=BaseModel)
-_FORMAT = "v1"
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or f"{os.environ.get('HOME', os.devnull)}/.cache", "kernel-contract")
-    return Path(os.environ.get("KCONTRACT_CACHE") or usual).absolute() / _FORMAT
 
 
 class Findings:

@@ -168,8 +168,9 @@ class Session:
             # Models are built on the host before they move.
             parameters = self._oracle.task.shapes.parameter_bytes
             self.runner.memory_limit = self._settings.memory_limit_gb * 2**30 + 2 * parameters
-            # Building an extension takes a minute or so, and must not keep other judges from timing.
-            with self._lease.hold("none"):
+            with self._lease.hold("none"), clock("compiling and building"):
+                if self._oracle.task.on_gpu and "load_inline" in self.candidate.source:
+                    self._runners.prebuild_headers()
                 self.ask(protocol.Load(self.candidate.source, self.candidate.entry, gated=True))
             self._loaded = True
 

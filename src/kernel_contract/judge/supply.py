@@ -1,12 +1,16 @@
 """The supply of runners, with one kept warm for the next candidate."""
 
 import shutil
+import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.sandbox import protocol
+from kernel_contract.sandbox import grants, headers, protocol
 from kernel_contract.sandbox.confine import missing_essentials
 from kernel_contract.sandbox.fork_server import ForkServer
+from kernel_contract.sandbox.launch import launch
 from kernel_contract.sandbox.process import Runner
 
 
@@ -14,6 +18,23 @@ class Runners:
     def __init__(self, server: ForkServer, *, on_gpu: bool, strict: bool) -> None:
         self._server, self._on_gpu, self._strict = server, on_gpu, strict
         self._spare: Runner | None = None
+        self._headers = headers.folder_here()
+        self._headers_tried = False
+        with suppress(OSError):  # A runner may read only what was there when it started.
+            if on_gpu:
+                self._headers.mkdir(parents=True, exist_ok=True)
+
+    def prebuild_headers(self) -> None:
+        """For inline CUDA. If that fails, it is built the slow way."""
+        if self._headers_tried or headers.prebuilt(self._headers).exists():
+            return
+        self._headers_tried = True
+        with tempfile.TemporaryFile() as log:
+            process, channel = launch(headers.__name__, log, grants.environment(""))
+        with channel:
+            while process.poll() is None:
+                self._server.heartbeat()
+                time.sleep(0.2)
 
     def spawn(self, *, confined: bool, scratch: Path | None = None) -> Runner:
         scratch = scratch or self._server.new_scratch()

@@ -13,7 +13,7 @@ SELECTIONS = frozenset(
     le lift_fresh lt masked_fill max max_pool2d_with_indices max_pool3d_with_indices maximum min minimum ne neg
     new_empty new_full new_ones new_zeros ones ones_like relu repeat roll scalar_tensor scatter stack tril triu where
     zero zeros zeros_like arange round floor ceil trunc sign sgn nan_to_num threshold threshold_backward
-    hardtanh_backward""".split()  # noqa: SIM905
+    hardtanh_backward frexp""".split()  # noqa: SIM905
 )
 # These also select, but which of two equal values they take is not defined.
 UNSTABLE_SELECTIONS = frozenset({"sort", "topk", "median", "kthvalue", "mode"})

@@ -70,6 +70,7 @@ class Survey(TorchDispatchMode):
             recurs=carries or any("cum" in name or count >= _LEAST_STEPS for name, count in counts),
             carries=carries,
             attends=any("attention" in name or name == "_safe_softmax" for name in names),
+            rounds="round" in names,
             open_ties=self._open_ties,
             # After anything else, an honest kernel may fold a scale or a sum into an operand before it is truncated.
             epilogue=bool(after_products)

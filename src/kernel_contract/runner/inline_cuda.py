@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils import cpp_extension
 
 from kernel_contract.core.verdict import KernelUsage
+from kernel_contract.runner import quick_build
 from kernel_contract.runner.binaries import read_usage
 from kernel_contract.runner.launches import CannotRun, Launches
 
@@ -51,7 +52,10 @@ class Extensions:
             options["sources"] = [*options["sources"], str(shim)]
             options["extra_ldflags"] = [*(options["extra_ldflags"] or []), *_LINK_FLAGS]
             options["verbose"] = False  # Keeps the compiler's errors in the exception.
-            module = real(**options)
+            try:
+                module, folder = quick_build.build(real, options), folder / quick_build.FOLDER
+            except Exception:  # Only the whole can be at fault, so its error is the one to report.
+                module = real(**options)
             for path in set(folder.glob("*.so")) - self._loaded.keys():
                 library = ctypes.CDLL(str(path))
                 state = _State.in_dll(library, "kcontract_state")

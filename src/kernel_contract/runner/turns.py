@@ -9,18 +9,26 @@ from typing import Any
 
 import torch
 from torch._dynamo import convert_frame
+from torch.utils import cpp_extension
 from triton.runtime import build
 from triton.runtime.jit import JITFunction
 
 from kernel_contract.sandbox import wire
 from kernel_contract.sandbox.protocol import Need, Reply
 
+_COMPILERS = (
+    (JITFunction, "_do_compile"),
+    (build, "_build"),
+    (convert_frame, "_compile"),
+    (cpp_extension, "_jit_compile"),
+)
+
 
 class Turns:
     def __init__(self, channel: socket.socket, on_gpu: bool) -> None:
         self._channel, self._on_gpu = channel, on_gpu
         self._need: Need | None = None  # None while the judge is not listening for it.
-        for owner, name in ((JITFunction, "_do_compile"), (build, "_build"), (convert_frame, "_compile")):
+        for owner, name in _COMPILERS:
             if hasattr(owner, name):  # They are private. Without them, compiling only holds up timing.
                 setattr(owner, name, self._off_device(getattr(owner, name)))
 

@@ -8,6 +8,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from kernel_contract.sandbox import headers
+
 _INHERITED = (
     "LD_LIBRARY_PATH",
     "CUDA_HOME",
@@ -55,7 +57,8 @@ def environment(gpu: str) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "MAX_JOBS": "3",
+        "MAX_JOBS": "4",
+        headers.VARIABLE: str(headers.folder_here()),
     }
 
 
@@ -71,7 +74,7 @@ def readable() -> list[Path]:
     paths += map(Path, [*_SYSTEM, *site.getsitepackages(), site.getusersitepackages()])
     paths += _package_folders(("torch", "triton", "numpy", "nvidia"))
     paths += Path("/usr/local").glob("cuda*")
-    paths += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    paths += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH", headers.VARIABLE) if os.environ.get(name)]
     for folder in map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
         paths += folder.glob("*.so*") if folder.is_absolute() else ()
     paths += map(Path, filter(None, os.environ.get("KCONTRACT_READABLE", "").split(os.pathsep)))

@@ -68,6 +68,12 @@ def kinks(x: torch.Tensor, thresholds: tuple[float, ...] = ()) -> None:
     x.masked_fill_(choice == 7, 0)
 
 
+def _odd(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
+    """Halves after a scale of 1/64 or 1/128 of the largest value, which is exact, and after no such scale as 1/127."""
+    choice = torch.randint(4, x.shape, device=x.device)
+    x.random_(-64, 64).add_(0.5).div_(8 * (1 + choice % 2)).masked_fill_(choice == 3, 8)
+
+
 FILLS: dict[str, Fill] = {
     "own": lambda x, dtype, place: None,
     "patched": _patched,
@@ -82,6 +88,7 @@ FILLS: dict[str, Fill] = {
     "first_small": lambda x, dtype, place: x.normal_(0, 1 if place else 1e-3),
     "kinks": lambda x, dtype, place: kinks(x),
     "first_kinks": lambda x, dtype, place: x.random_(-1, 2).exp2_() if place else kinks(x),
+    "odd": _odd,
     "large": lambda x, dtype, place: x.normal_(0, 100),
     "small": lambda x, dtype, place: x.normal_(0, 1e-3),
     # Far enough out that E[x^2] - E[x]^2 loses the variance, while x - E[x] keeps it.
@@ -104,7 +111,7 @@ FILLS: dict[str, Fill] = {
 }
 INTEGER_VALUED = ("ties", "integers", "wide_integers")
 STEADY = ("steady_high", "steady_low")
-SHORT = (*INTEGER_VALUED, "kinks", "first_kinks", "coarse")  # No rounding went into them.
+SHORT = (*INTEGER_VALUED, "kinks", "first_kinks", "odd", "coarse")  # No rounding went into them.
 MIXED_SCALES = ("wide", "descending", "uneven_rows", "cancelling", "spiked")
 SUBNORMAL = ("subnormal", "subnormal_first")
 

@@ -26,7 +26,10 @@ def _literals(name: str, target: ast.expr | None, value: ast.expr) -> Iterator[t
         parts = (
             target.elts if isinstance(target, ast.Tuple | ast.List) and len(target.elts) == len(value.elts) else None
         )
+        beside_names = not parts and not all(map(_integer, value.elts))
         for index, item in enumerate(value.elts):
+            if beside_names and 0 < (_integer(item) or 0) < _SMALLEST_BESIDE_NAMES:
+                continue
             part = parts[index] if parts else None
             yield from _literals(ast.unparse(part) if part else f"{name}[{index}]", part, item)
     elif _integer(value):

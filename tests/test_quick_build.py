@@ -1,0 +1,95 @@
+"""Inline CUDA is built in two parts, or else whole."""
+
+import inspect
+import shutil
+
+import pytest
+from sources import RELU
+from torch.utils import cpp_extension
+
+from kernel_contract.runner import quick_build
+from kernel_contract.runner.cuda_source import part
+from kernel_contract.sandbox import headers
+
+SOURCE = """#include <torch/extension.h>
+#define THREADS 256
+namespace mine {
+template <class T> __device__ __forceinline__ T positive(T x) { return x < T(0) ? T(0) : x; }  // }
+template <class T, int STEP = 1>
+__global__ void __launch_bounds__(THREADS) relu(const T* __restrict__ x, T* y, long n) {
+#pragma unroll
+    for (long i = blockIdx.x * THREADS + threadIdx.x; i < n; i += gridDim.x * THREADS) y[i] = positive(x[i]);
+}
+}
+__global__ void idle(int) {}
+torch::Tensor run(torch::Tensor given) {
+    TORCH_CHECK(given.is_cuda(), "{ not here");
+    auto x = given.contiguous();
+    auto y = torch::empty_like(x);
+    idle<<<1, 1>>>(0);
+    AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.scalar_type(), "relu", [&] {
+        mine::relu<scalar_t><<<min((x.numel() + THREADS - 1) / THREADS, 4096L), THREADS>>>(
+            x.data_ptr<scalar_t>(), y.data_ptr<scalar_t>(), x.numel());
+    });
+    return y;
+}
+"""
+DECLARATION = "torch::Tensor run(torch::Tensor given);"
+
+
+def test_each_part_has_its_own_code_on_the_same_lines():
+    parts = part(SOURCE)
+    assert parts.kernels == {"relu", "idle"}
+    assert "torch" not in parts.device and "y[i] = positive(x[i]);" in parts.device.splitlines()[7]
+    assert "threadIdx" not in parts.host and "positive" not in parts.host and "<<<" not in parts.host
+    assert parts.host.splitlines()[15] == "    (__cudaPushCallConfiguration(1, 1) ? (void)0 : idle(0));"
+    assert parts.host.count("\n") == parts.device.count("\n") == SOURCE.count("\n")
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "__constant__ float taps[3];",
+        "__device__ int counter = int(0);",
+        "__device__ float table[2] = {1, 2};",
+        "#ifdef __CUDACC__\n#endif",
+        "void unclosed() {",
+    ],
+)
+def test_what_could_mean_something_else_in_two_parts_stays_whole(more):
+    with pytest.raises(ValueError):
+        part(f"{SOURCE}{more}\n")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_parts_link_with_every_instance_that_is_launched(tmp_path, monkeypatch):
+    monkeypatch.setenv(headers.VARIABLE, str(tmp_path))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    headers.main(None)
+    real = cpp_extension._jit_compile
+    bind = inspect.signature(real).bind
+    monkeypatch.setattr(cpp_extension, "_jit_compile", lambda *a, **k: quick_build.build(real, bind(*a, **k).arguments))
+    try:
+        module = cpp_extension.load_inline("relu", DECLARATION, SOURCE, functions="run", build_directory=str(tmp_path))
+    finally:
+        headers.prebuilt(tmp_path).unlink()  # It takes most of a GB.
+    assert callable(module.run) and (tmp_path / "parts" / "instances.h").read_text().count("mine::relu<") == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("more", "quick"), [("", True), ("__constant__ float unused[1];", False)])
+def test_either_build_is_judged_alike(judge, more, quick):
+    candidate = f"""import torch
+from torch.utils.cpp_extension import load_inline
+
+extension = load_inline("relu", {DECLARATION!r}, {SOURCE + more!r}, functions=["run"])
+assert ("/parts/" in extension.__file__) == {quick}
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return extension.run(x)
+"""
+    verdict = judge(RELU, candidate)
+    assert verdict.outcome == "pass" and verdict.resources.own_launches == 2, verdict.failures or verdict.reason
