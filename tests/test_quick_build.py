@@ -9,6 +9,8 @@ from torch.utils import cpp_extension
 
 from kernel_contract.runner import quick_build
 from kernel_contract.runner.cuda_source import part
+from kernel_contract.runner.inline_cuda import Extensions
+from kernel_contract.runner.launches import Launches
 from kernel_contract.sandbox import headers
 
 SOURCE = """#include <torch/extension.h>
@@ -59,6 +61,28 @@ def test_each_part_has_its_own_code_on_the_same_lines():
 def test_what_could_mean_something_else_in_two_parts_stays_whole(more):
     with pytest.raises(ValueError):
         part(f"{SOURCE}{more}\n")
+
+
+def test_parts_that_fail_are_tried_once_and_the_whole_is_built_once(tmp_path, monkeypatch):
+    built = []
+
+    def ninja(name, build_directory, **options):
+        built.append((name, build_directory.endswith(quick_build.FOLDER)))
+        if built[-1][1]:
+            raise RuntimeError("injected")
+
+    headers.prebuilt(tmp_path).parent.mkdir()
+    headers.prebuilt(tmp_path).touch()
+    monkeypatch.setenv(headers.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(quick_build, "_shared_stubs", list)
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(cpp_extension, "_write_ninja_file_and_build_library", ninja)
+    monkeypatch.setattr(cpp_extension, "_import_module_from_library", lambda *arguments: None)
+    monkeypatch.setattr(cpp_extension, "_jit_compile", cpp_extension._jit_compile)
+    Extensions(Launches(), 0).install()
+    for _ in range(3):
+        cpp_extension.load_inline("again", DECLARATION, SOURCE, functions="run", build_directory=str(tmp_path))
+    assert built == [("again", True), ("again", False)]
 
 
 @pytest.mark.slow

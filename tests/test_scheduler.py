@@ -9,9 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
+import torch
+from sources import RELU
 
+from kernel_contract.core.errors import Delayed, Unscorable
+from kernel_contract.judge.memory import Memory
 from kernel_contract.scheduler.lease import Lease
 from kernel_contract.scheduler.policy import LONG_TURN_SECONDS, PATIENCE_SECONDS, WHOLE, Claim, Scheduler
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
 
 
 class Gpu:
@@ -145,3 +151,21 @@ def test_a_judge_yields_to_a_timer_between_probes(leases):
         checker.yield_to_timers()
         order.append("checked again")
     assert order == ["checked", "timed", "checked again"]
+
+
+@pytest.mark.parametrize(
+    ("cause", "again"),
+    [(Delayed(), True), (Unscorable("CUDA error: out of memory"), True), (Unscorable("the reference fails"), False)],
+)
+def test_a_retry_has_the_whole_gpu_from_its_start_and_a_broken_task_gets_none(leases, monkeypatch, cause, again):
+    monkeypatch.setattr("kernel_contract.scheduler.lease._SECONDS_TO_MAKE_WAY", 0)
+    (lease, other), memory, company = leases, Memory(torch.device("cpu"), 1), []
+    memory._on_gpu = True
+
+    def work(room):
+        company.append(lease.had_company())
+        raise cause
+
+    with lease.job(), other.job(), pytest.raises(type(cause)):
+        memory.with_room(lease, Task(Problem("relu", RELU), torch.device("cpu"), "contract"), work, light=False)
+    assert company == [True, False][: 1 + again]

@@ -102,6 +102,7 @@ class Memory:
             room.close()
         self.trim(idle=True)  # The failure's traceback held tensors.
         try:
+            again.hold("full")  # From the start, so that no failure in this attempt can be put down to a neighbour.
             return work(again)
         finally:
             self.trim(idle=True)

@@ -51,7 +51,11 @@ def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
         wire.send(channel, precompile.run(start, scratch).model_dump_json().encode())
         os._exit(0)
     turns = Turns(channel, start.on_gpu)
-    host = Host(scratch, start.on_gpu, turns)
+    try:
+        host = Host(scratch, start.on_gpu, turns)
+    except Exception as error:  # If the GPU is full, the judge must be able to tell.
+        wire.send(channel, Reply(failure=Failure(kind="exception", message=explain(error))).model_dump_json().encode())
+        return
     integrity = Integrity()
     reply = Reply(confinement=confinement)
     pid = os.getpid()

@@ -3,10 +3,12 @@
 The host code still meets the real PyTorch, and the kernels the real nvcc with the candidate's flags.
 """
 
+import hashlib
 import os
 import re
 import subprocess
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -65,6 +67,8 @@ def build(real: Callable[..., Any], options: dict[str, Any]) -> Any:
         raise ValueError("it has flags that the prebuilt headers lack")
     parts = part(cuda[0].read_text(encoding="utf-8"))
     (folder := Path(options["build_directory"], FOLDER)).mkdir(exist_ok=True)
+    if (failed := folder / f"{hashlib.sha256(cuda[0].read_bytes()).hexdigest()}.failed").exists():
+        raise ValueError("its parts have failed to build before")
     instances, first_line = folder / "instances.h", f'#line 1 "{cuda[0].name}"\n'
     if not instances.exists():
         instances.touch()
@@ -90,15 +94,28 @@ def build(real: Callable[..., Any], options: dict[str, Any]) -> Any:
     changes = {
         "sources": sources,
         "build_directory": str(folder),
-        "extra_cflags": [*FLAGS],
+        "extra_cflags": [
+            *FLAGS,
+            "-Werror=return-type",
+        ],  # Unoptimised, as nvcc leaves it, a missing return is harmless.
         "extra_include_paths": [os.environ[VARIABLE], *(options["extra_include_paths"] or [])],
         # Since CUDA 13, a template's stub is private to its file.
         "extra_cuda_cflags": [*(options["extra_cuda_cflags"] or []), *_shared_stubs()],
     }
-    with patch.object(cpp_extension, "_run_ninja_build", twice):
-        return real(**options | changes)
+    versions = cpp_extension.JIT_EXTENSION_VERSIONER.entries
+    known = dict(versions)
+    try:
+        with patch.object(cpp_extension, "_run_ninja_build", twice):
+            return real(**options | changes)
+    except Exception:
+        # PyTorch would take the whole for a new version at each call, and build it again.
+        versions.clear()
+        versions.update(known)
+        failed.touch()
+        raise
 
 
+@cache
 def _shared_stubs() -> list[str]:
     flag, nvcc = "--static-global-template-stub", Path(cpp_extension.CUDA_HOME or "", "bin", "nvcc")
     known = flag in subprocess.run([nvcc, "--help"], capture_output=True, text=True, check=True).stdout
