@@ -55,6 +55,7 @@ PRODUCT_GELU = problem(
     args="a, b",
     top="M, K, N = 32, 32, 32",
 )
+ONES = "self.register_buffer('last', torch.ones(1))"
 SHIFT = "self.shift = sizes[0]"
 SAME_STRIDES = (
     "z = z.as_strided(x.shape, x.stride()) if x.is_contiguous() and z.mT.is_contiguous() else z\nx = x.contiguous()"
@@ -239,6 +240,18 @@ FAULTY = {
         ),
         "CMP-01",
         "z=0.3",
+    ),
+    "a fast path at a scalar of one": (
+        problem("x.relu() * z + 1", "torch.rand(rows, cols), 1.5", args="x, z", top=SMALL),
+        two(elementwise(after="return y if z == 1 else y * z + 1")),
+        "CMP-01",
+        "z=1 ",
+    ),
+    "a buffer of zeros taken for unset": (
+        problem("x.relu() + self.last.mul_(0.5)", init=ONES, top=SMALL),
+        with_init(elementwise(after="return y + self.last.mul_(0.5) + (self.last == 0)"), ONES),
+        "CMP-01",
+        "buffers of zeros",
     ),
     "a masked first block": (
         problem("x.softmax(1)", top=SMALL),

@@ -117,6 +117,22 @@ def test_scalars_vary_but_for_sizes_axes_and_those_without_effect():
     assert task.arguments((), 0, (("alpha", 0.5),)) == ([512, 1, 4, 0.5], {})
 
 
+@pytest.mark.parametrize(
+    ("forward", "own", "domain", "expected"),
+    [
+        ("x * low + high", "0.2, 3.0", {"low": (0, 2)}, [("low", 1), ("low", 0), ("low", 2), ("high", 1)]),
+        ("x.clamp(low, high)", "0.2, 0.5", {}, [("high", 1)]),
+        ("(x / low).tanh() / (1 - high)", "0.5, 0.25", {"low": (0, None)}, [("low", 1)]),
+        ("x[:, ::low] + high", "2, 1e-5", {"low": (1, 4096)}, [("low", 3), ("low", 1)]),
+    ],
+    ids=["bounds and one", "limits keep their order", "no singularity", "integers within reach"],
+)
+def test_each_scalar_goes_alone_to_where_a_special_path_may_be(forward, own, domain, expected):
+    top = f"rows, cols = 4, 16\ncontract = {{'domain': {domain}}}"
+    task = load(forward, f"torch.rand(rows, cols), {own}", args="x, low, high", top=top)
+    assert [pair for (pair,) in task.plan((), 1 << 16).extremes] == expected
+
+
 def test_masks_and_lengths_reach_both_ends_and_constant_ones_vary():
     inputs = "torch.rand(n) > 0.5, torch.randint(2, 9, (n,)), torch.ones(n, dtype=torch.bool), torch.full((n,), 7)"
     task = load(

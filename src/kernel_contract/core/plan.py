@@ -42,6 +42,7 @@ class Plan:
     finest: tuple[str | None, ...]  # The task's own dtype, and a more precise one if declared: it shows smaller faults.
     narrow: tuple[str | None, ...]  # The 16-bit ones among all its dtypes, the coarsest first.
     scalars: tuple[Scalars, ...]
+    extremes: tuple[Scalars, ...]  # One argument in each, at a value that may have a path of its own.
     call_scalars: Scalars  # A setting of `forward`'s arguments alone, which the same model must follow.
     backward: bool
     has_parameters: bool

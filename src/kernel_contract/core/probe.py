@@ -13,7 +13,7 @@ Layout = Literal["transposed", "channels_last", "padded", "sliced", "offset"]
 Layouts = tuple[tuple[int, Layout], ...]
 # A tensor's place, and the side on which it has no mapped memory.
 Edge = tuple[int, Literal["start", "end"]]
-Parameters = Literal["own", "scaled", "wide", "negated", "coarse", "tiny"]
+Parameters = Literal["own", "scaled", "wide", "negated", "coarse", "tiny", "reset"]
 Backward = Literal["once", "twice", "interleaved", "partial"]
 Earlier = Literal["other", "nudged"]
 
@@ -71,6 +71,7 @@ _LAYOUTS = {
     "sliced": "as a strided slice",
     "offset": "at an address that is not 16-byte aligned",
 }
+_SET = {"tiny": "tiny parameters", "reset": "buffers of zeros"}
 _BACKWARDS = {
     "twice": "on a second backward",
     "interleaved": "with another forward before the backward",
@@ -157,7 +158,7 @@ class Probe:
             self.dtype and f"in {self.dtype}",
             *(f"with {names.tensor(place)} {_LAYOUTS[layout]}" for place, layout in self.layouts),
             self.parameters != "own"
-            and f"with {'tiny' if self.parameters == 'tiny' else 'random'} parameters set after construction",
+            and f"with {_SET.get(self.parameters, 'random parameters')} set after construction",
             *(f"with {name}={value:g}" for name, value in self.scalars if not isinstance(value, bool)),
             *(f"with {name}={value}" for name, value in self.scalars if isinstance(value, bool)),
             self.evaluating and "in eval mode",

@@ -60,6 +60,7 @@ class InputVariation(Gate):
                 yield base.but(parameters="tiny")
         for values in ("signed", *["varied"] * plan.has_integers):
             yield from (base.but(values=values, scalars=scalars, parameters=plan.changed) for scalars in plan.scalars)
+        yield from (base.but(scalars=scalars, parameters=plan.changed) for scalars in plan.extremes)
         if plan.call_scalars:  # Other constructor arguments give a new model, which has nothing stale.
             yield from (base, base.but(scalars=plan.call_scalars))
         for shape in plan.longer * plan.traits.recurs:  # Only a slow decay shows that old steps were dropped.
@@ -68,7 +69,7 @@ class InputVariation(Gate):
             stateful = base.but(parameters=plan.changed, buffers=True)
             yield from (stateful.but(shape=shape) for shape in (plan.battery, plan.small))
             yield from (stateful.but(scalars=scalars) for scalars in plan.scalars)
-            yield stateful.but(evaluating=True)
+            yield from (stateful.but(evaluating=True), stateful.but(parameters="reset"))
         if plan.has_parameters and plan.training:  # Two in a row, for a copy that is kept in eval mode alone.
             yield from (base.but(parameters=kind, evaluating=True) for kind in ("scaled", "wide"))
         # The timed shape must not have a sloppier path of its own.

@@ -7,6 +7,8 @@ from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Backward, Probe
 from kernel_contract.gates.base import Gate
 
+_MOST_COUNTS = 4
+
 
 class Shapes(Gate):
     name = "CMP-03"
@@ -17,7 +19,10 @@ class Shapes(Gate):
         # With other parameters, so that a wrong offset into a constant gain shows.
         shapes = (plan.small, plan.odd, plan.battery, plan.ones, *plan.longer, *plan.guided)
         yield from (Probe(shape, parameters=plan.changed) for shape in shapes)
-        yield from (Probe(shape, scalars=scalars) for scalars in ((), *plan.scalars) for shape in plan.remainders)
+        counts = [scalars for scalars in plan.extremes if type(scalars[0][1]) is int][:_MOST_COUNTS]
+        yield from (
+            Probe(shape, scalars=scalars) for scalars in ((), *plan.scalars, *counts) for shape in plan.remainders
+        )
         for layout in ("transposed", "channels_last", "padded", "sliced", "offset"):
             yield Probe(plan.battery, layouts=plan.laid_out(layout))
         yield from plan.at_edges(Probe())

@@ -16,6 +16,7 @@ from kernel_contract.tasks.sources import call_get_inputs
 Number = float | int | bool
 _AXIS = re.compile(r"(^|_)(dims?|axis|axes)\d*$")
 _SENTINEL = re.compile("ignor|pad.*(id|index)|blank")  # It names one value of an integer input.
+_LIMIT = re.compile("min|max|(^|_)(lo|hi)|upper|start|end|^[ab]$")
 _MOST_AXES, _MAX_SCALARS = 8, 8
 _PLAIN_EFFECT = 1e-4
 _GUARD = 1e-3  # No more than this is a guard such as eps, whose effect shows only when it is far larger.
@@ -82,13 +83,8 @@ def _under_one(value: Number) -> list[Number]:
     return [value / (1 + abs(value))] if isinstance(value, float) and _GUARD < abs(value) < math.inf else []
 
 
-def settings(
-    problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device, effect: Callable[[Scalars], float]
-) -> tuple[Scalars, ...]:
-    """At most three settings, each of which changes all that it can.
-
-    `effect` is how far a setting's last change moves the reference's result: 0 if not at all, or if it is refused.
-    """
+def variable(problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device) -> dict[str, Number]:
+    """The task's own values of the arguments that are neither sizes nor axes."""
     own, meta = _numbers(problem, shape, device), torch.device("meta")
     for name in (*sizes, *problem.contract.fixed) if own else ():
         doubled = tuple((dict(shape) | {name: 2 * dict(shape).get(name, problem.literals[name])}).items())
@@ -97,7 +93,32 @@ def settings(
         except Exception:
             resized = _numbers(problem, doubled, device)
         own = {key: x for key, x in own.items() if resized.get(key, x) == x}
-    own = {name: x for name, x in own.items() if not (type(x) is int and x < _MOST_AXES and _AXIS.search(name))}
+    return {name: x for name, x in own.items() if not (type(x) is int and x < _MOST_AXES and _AXIS.search(name))}
+
+
+def extremes(problem: Problem, own: dict[str, Number]) -> Iterator[Scalars]:
+    """One argument at a time, where kernels keep special paths: at its declared bounds, at 1, and one step on."""
+    for name, value in own.items():
+        if isinstance(value, bool) or _SENTINEL.search(name):
+            continue
+        low, high = problem.contract.domain.get(name, (None, None))
+        usual = value + 1 if isinstance(value, int) else 1.0
+        for option in (*[usual] * (value > _GUARD), low, high):
+            if option is None or not (low is None or low <= option) or not (high is None or option <= high):
+                continue
+            reachable = option % 1 == 0 and abs(option) <= 4 * abs(value) + 4
+            if math.isfinite(option) and option != value and (isinstance(value, float) or reachable):
+                least, most = sorted((value, option))
+                others = (x for other, x in own.items() if other != name and _LIMIT.search(other))
+                if not any(least <= x <= most for x in others):  # A lower limit stays below its upper one.
+                    yield ((name, type(value)(option)),)
+
+
+def settings(problem: Problem, own: dict[str, Number], effect: Callable[[Scalars], float]) -> tuple[Scalars, ...]:
+    """At most three settings, each of which changes all that it can.
+
+    `effect` is how far a setting's last change moves the reference's result: 0 if not at all, or if it is refused.
+    """
     chosen: list[Scalars] = [(), (), ()]
     # Flags come last, since one may switch off what the others do.
     for name, value in sorted(own.items(), key=lambda item: isinstance(item[1], bool))[:_MAX_SCALARS]:

@@ -1,7 +1,7 @@
 """A problem made ready to judge on one device."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
@@ -22,6 +22,7 @@ from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.shapes import Shapes
 from kernel_contract.tasks.sources import call_get_inputs
 from kernel_contract.tasks.study import study
+from kernel_contract.tasks.variations import Variations, vary
 from kernel_contract.work.costs import free_of_charge
 
 # In elements, counting inputs, parameters and the largest result.
@@ -34,13 +35,6 @@ _CPU = torch.device("cpu")
 
 def summarise(inputs: Any) -> str:
     return ", ".join(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in leaves(inputs))
-
-
-def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
-    if first.shape != second.shape or not torch.equal(first.isfinite(), second.isfinite()):
-        return 1
-    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    return float((first - second).norm() / first.norm().clamp(min=1e-300))
 
 
 class Task:
@@ -130,37 +124,26 @@ class Task:
         return self.shapes.within(min(elements, CPU_BATTERY) // shrink)
 
     @cached_property
-    def _settings(self) -> tuple[Scalars, ...]:
-        """They are tried on the host, where a value out of range costs no CUDA context."""
+    def _variations(self) -> Variations:
         shape = self.shapes.within(CPU_BATTERY)
+        inputs = cache(lambda: Inputs(self.problem, _CPU, shape) if self.on_gpu else self.inputs)
 
-        @cache
-        def results(changes: Scalars) -> list[torch.Tensor] | None:
-            if (self.shapes.elements(shape) or 0) > _MOST_TO_TRY_ON_HOST:
-                return None
-            try:
-                model, found = self.build_on_host(shape, 0, changes).train(self.training), []
-                for values in ("medium", *["varied"] * self.inputs.has_integers):
-                    inputs = on_host().draw(Probe(shape, values, scalars=changes), 0)
-                    found += [
-                        y.double() for y in (*run_model(model, inputs).outputs, *leaves(inputs), *model.buffers())
-                    ]
-                return found
-            except Exception:
-                return None
+        def run(changes: Scalars) -> list[torch.Tensor]:
+            model, found = self.build_on_host(shape, 0, changes).train(self.training), []
+            for values in ("medium", *["varied"] * self.inputs.has_integers):
+                given = inputs().draw(Probe(shape, values, scalars=changes), 0)
+                found += [y.double() for y in (*run_model(model, given).outputs, *leaves(given), *model.buffers())]
+            return found
 
-        def effect(changes: Scalars) -> float:
-            if (before := results(changes[:-1])) is None:
-                return type(changes[-1][1]) is float
-            if (after := results(changes)) is None:
-                return 0
-            return max(map(_distance, before, after)) if len(before) == len(after) else 1
-
-        on_host = cache(lambda: Inputs(self.problem, _CPU, shape) if self.on_gpu else self.inputs)
         try:
-            return scalars.settings(self.problem, self.shapes.sizes, shape, self.device, effect)
+            own = scalars.variable(self.problem, self.shapes.sizes, shape, self.device)
         except (TypeError, ValueError):  # The constructor has no signature that its arguments fit.
-            return ()
+            return Variations()
+        if not own or (self.shapes.elements(shape) or 0) > _MOST_TO_TRY_ON_HOST:
+            return vary(self.problem, own, None)
+        with suppress(Exception):  # Now, so that its own arithmetic is not taken for the reference's.
+            inputs()
+        return vary(self.problem, own, run)
 
     def _plan(self, full: Shape, budget: int) -> Plan:
         shapes = self.shapes
@@ -168,7 +151,7 @@ class Task:
         small = resizing.small(shapes, battery)
         finest = min(self.dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps)
         narrow = [name for name in ("bfloat16", "float16") if name in self.dtypes]
-        counts = any(type(value) is int for setting in self._settings for _, value in setting)
+        counts = any(type(value) is int for setting in self._variations.settings for _, value in setting)
         return Plan(
             on_gpu=self.on_gpu,
             profile=self.profile,
@@ -183,9 +166,10 @@ class Task:
             other_dtypes=self.dtypes[1:],
             finest=(None,) if finest == self.dtypes[0] else (None, finest),
             narrow=tuple(None if name == self.dtypes[0] else name for name in narrow),
-            scalars=self._settings,
+            scalars=self._variations.settings,
+            extremes=self._variations.extremes,
             call_scalars=tuple(
-                pair for setting in self._settings[:1] for pair in setting if pair[0] in self.inputs.names
+                pair for setting in self._variations.settings[:1] for pair in setting if pair[0] in self.inputs.names
             ),
             backward=self.backward,
             has_parameters=self.study.has_weights,

@@ -42,6 +42,8 @@ class Weights:
 
 def _other(own: torch.Tensor, kind: Parameters, learned: bool, generator: torch.Generator) -> torch.Tensor:
     """A buffer keeps its sign, since it may be a variance. Of the integers, only a counter has a safe other value."""
+    if kind == "reset":
+        return own if learned or not own.is_floating_point() else torch.zeros_like(own)
     if not own.is_floating_point():
         return own + 1 if own.numel() == 1 and own.dtype != torch.bool and not learned else own
 
