@@ -15,12 +15,13 @@ def prompt(brief: Brief) -> str:
         sizes = f"other values of {', '.join(brief.sizes)} (1, primes, and up to 4 times larger), and for {sizes}"
     terms = [
         "It matches the reference to rounding error, element by element, for signed, zero, large, tiny, offset and "
-        "tied inputs, at kinks, and for other masks, lengths and indices in their range. It returns the same "
-        "structure. Where PyTorch leaves the order of ties open, any is right.",
+        "tied inputs, at kinks, and for other masks, lengths and indices in their range. Inputs keep any form that "
+        "`get_inputs` gives its draws, such as sorted or triangular. It returns the same structure. Where PyTorch "
+        "leaves the order of ties open, any is right.",
         "It is right for other values of its scalar and constructor arguments, axes apart. Parameters and buffers may "
         "be set to any values after construction or between calls, and the change takes effect, so keep no stale copy. "
-        "A constant table may be computed inline. It updates the arguments and buffers that the reference updates, and "
-        "follows eval().",
+        "They are written in place, which raises their `_version`. A constant table may be computed inline. It updates "
+        "the arguments and buffers that the reference updates, and follows eval().",
         f"It is right for {sizes}. It writes every output element and touches nothing else. Every autotuning config "
         "is right.",
         f"It supports {', '.join(brief.dtypes)}, returns the reference's dtypes, keeps totals and running states in "
