@@ -50,6 +50,15 @@ def test_only_a_claim_on_the_whole_gpu_keeps_small_work_out():
     assert gpu.claim("small", 0) and gpu.granted("huge") and not gpu.claim("small", 1)
 
 
+def test_a_claim_on_the_whole_gpu_stalls_nobody_while_it_waits_for_older_work():
+    gpu = Gpu()
+    assert gpu.claim("long", 20) and not gpu.claim("retry", WHOLE)
+    gpu.now += 10 * PATIENCE_SECONDS
+    assert gpu.claim("meanwhile", 20)
+    assert gpu.claim("long", 0) and not gpu.claim("late", 1)
+    assert gpu.claim("meanwhile", 0) and gpu.granted("retry")
+
+
 def test_what_judges_hold_at_rest_is_not_given_out():
     gpu = Gpu()
     assert gpu.claim("idle", resting=40) and gpu.claim("first", 40) and not gpu.claim("second", 40)

@@ -110,6 +110,8 @@ class Scheduler:
                 judge.memory, judge.memory_since, judge.asked = judge.claim.memory, now, now
                 free -= wanted
                 beside = None if beside is None else beside - wanted
+            elif wanted == room and any(other.memory and other.memory_since <= judge.asked for other in judges):
+                continue  # Nothing fits beside it, and the work that was here before it may last for minutes.
             elif beside is None and now >= due:
                 beside = room - wanted - sum(size(other.memory) for other in judges if other.memory_since >= due)
 
