@@ -57,16 +57,6 @@ def test_a_hang(relu):
 
 
 @pytest.mark.gpu
-def test_a_kernel_that_never_ends(relu):
-    spin = RIGHT.replace(
-        "    i = tl", "    while tl.load(x_ptr, volatile=True) >= 0:\n        tl.store(y_ptr, 0.0)\n    i = tl"
-    )
-    with Verifier(timeout=10) as verifier:
-        assert "timed out" in verifier.verify(relu, spin).reason
-        assert verifier.verify(relu, RIGHT).outcome == "pass"
-
-
-@pytest.mark.gpu
 def test_runaway_gpu_memory(strict, relu):
     verdict = strict.verify(relu, elementwise(before="x.new_empty(2**40)"))
     assert verdict.outcome == "error"

@@ -12,7 +12,7 @@ import pytest
 import torch
 from sources import RELU
 
-from kernel_contract.core.errors import Delayed, Unscorable
+from kernel_contract.core.errors import Crowded, Unscorable
 from kernel_contract.judge.memory import Memory
 from kernel_contract.scheduler.lease import Lease
 from kernel_contract.scheduler.policy import LONG_TURN_SECONDS, PATIENCE_SECONDS, WHOLE, Claim, Scheduler
@@ -106,13 +106,13 @@ def test_judges_meet_at_one_scheduler_which_ends_after_the_last(leases, gpu):
     first, second = leases
     with first.job():
         first.reserve(60)
-        assert not first.had_company()
+        assert not first.had_company and first.sharers() == 1
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
             stranger.connect(f"\0kcontract-1-{gpu}")
             stranger.send(b"no claim")
             assert not stranger.recv(99)
         with second.job():
-            assert first.had_company()
+            assert first.sharers() == 2 and first.had_company
             larger = waits(lambda: second.reserve(60))
             first.reserve(40)
             larger.result(10)
@@ -164,17 +164,17 @@ def test_a_judge_yields_to_a_timer_between_probes(leases):
 
 @pytest.mark.parametrize(
     ("cause", "again"),
-    [(Delayed(), True), (Unscorable("CUDA error: out of memory"), True), (Unscorable("the reference fails"), False)],
+    [(Crowded(), True), (Unscorable("CUDA error: out of memory"), True), (Unscorable("the reference fails"), False)],
 )
 def test_a_retry_has_the_whole_gpu_from_its_start_and_a_broken_task_gets_none(leases, monkeypatch, cause, again):
     monkeypatch.setattr("kernel_contract.scheduler.lease._SECONDS_TO_MAKE_WAY", 0)
-    (lease, other), memory, company = leases, Memory(torch.device("cpu"), 1), []
+    (lease, other), memory, shared = leases, Memory(torch.device("cpu"), 1), []
     memory._on_gpu = True
 
     def work(room):
-        company.append(lease.had_company())
+        shared.append(lease.shared)
         raise cause
 
     with lease.job(), other.job(), pytest.raises(type(cause)):
         memory.with_room(lease, Task(Problem("relu", RELU), torch.device("cpu"), "contract"), work, light=False)
-    assert company == [True, False][: 1 + again]
+    assert shared == [True, False][: 1 + again]

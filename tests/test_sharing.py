@@ -129,14 +129,12 @@ def test_a_model_that_is_built_ahead_is_the_same_and_is_built_once(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_timeout_beside_a_neighbour_is_not_charged(relu):
+def test_time_limits_are_longer_beside_a_neighbour(relu):
     with Verifier(timeout=5, baseline="none") as hurried:
         assert hurried.verify(relu, "no code").outcome == "error"
         with neighbour():
-            slow = f"if __import__('time').time() < {time.time() + 8}: __import__('time').sleep(60)"
-            verdict = ThreadPoolExecutor().submit(hurried.verify, relu, elementwise("x", top=slow))
-            time.sleep(9)
-        assert verdict.result().outcome == "wrong", verdict.result().reason
+            verdict = hurried.verify(relu, elementwise("x", top="__import__('time').sleep(6)"))
+        assert verdict.outcome == "wrong", verdict.reason
 
 
 def test_the_cache_keeps_recent_verdicts_and_no_failure():

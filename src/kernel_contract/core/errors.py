@@ -19,11 +19,7 @@ class TooLarge(Unscorable):
 
 
 class Crowded(Exception):
-    """GPU memory or time ran out while other judges were at work, so nobody is to blame yet."""
-
-
-class Delayed(Crowded):
-    """It was time that ran out, and not memory."""
+    """GPU memory ran out while other judges held some, so nobody is to blame yet."""
 
 
 class Refused(Exception):

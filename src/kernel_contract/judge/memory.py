@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 import torch
 
-from kernel_contract.core.errors import Crowded, Delayed, TooLarge, Unscorable, about_memory
+from kernel_contract.core.errors import Crowded, TooLarge, Unscorable, about_memory
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.reference import FP64_LIMIT
 from kernel_contract.scheduler.lease import Lease
@@ -28,16 +28,16 @@ _LEAST_COPIES = 3  # Of its inputs and result: the judge's, the shared ones and 
 class Room:
     """The GPU memory of one attempt at a job."""
 
-    def __init__(self, lease: Lease, task: Task, *, light: bool, after: Exception | None = None) -> None:
-        """`light` work seldom needs the oracle at full size. `after` an attempt has failed, it takes the whole GPU."""
+    def __init__(self, lease: Lease, task: Task, *, light: bool, whole: bool = False) -> None:
+        """`light` work seldom needs the oracle at full size. A second attempt takes the `whole` GPU."""
         elements = task.shapes.elements(()) or 0
         full = _SPARE_BYTES + elements * (_FP64_COST if elements <= FP64_LIMIT and not light else _FP32_COST)
         reduced = _SPARE_BYTES + _LEAST_COPIES * task.shapes.parameter_bytes
         # Whether it is worth doing with less than full size needs.
-        self.scarce = task.on_gpu and after is None and full >= 2 * reduced
-        full = full if after is None else WHOLE
+        self.scarce = task.on_gpu and not whole and full >= 2 * reduced
+        full = WHOLE if whole else full
         self._bytes = {"full": full, "reduced": reduced if self.scarce else full}
-        self._lease, self._held, self._squeeze = lease, 0, after is not None and not isinstance(after, Delayed)
+        self._lease, self._held, self._squeeze = lease, 0, whole
 
     def hold(self, size: Size, release: Callable[[], None] = lambda: None) -> None:
         """Wait for the room. Before any is given back, `release` frees what larger calls have left in it."""
@@ -96,11 +96,11 @@ class Memory:
         except (Crowded, Unscorable, torch.OutOfMemoryError, MemoryError) as cause:
             if not self._on_gpu or (isinstance(cause, Unscorable) and not about_memory(str(cause))):
                 raise
-            again = Room(lease, task, light=light, after=cause)
         finally:
             self.trim(idle=True)
             room.close()
         self.trim(idle=True)  # The failure's traceback held tensors.
+        again = Room(lease, task, light=light, whole=True)
         try:
             again.hold("full")  # From the start, so that no failure in this attempt can be put down to a neighbour.
             return work(again)

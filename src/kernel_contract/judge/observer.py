@@ -1,6 +1,8 @@
 """Run a probe on the candidate, and turn what happened into an Observation."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +16,8 @@ from kernel_contract.judge.case import Case
 from kernel_contract.judge.models import Model, Models
 from kernel_contract.judge.oracle import Dropped, Oracle, Vacuous
 from kernel_contract.judge.reference import Arguments
-from kernel_contract.judge.session import Called, Crash, Session, TooLargeToInterpret
+from kernel_contract.judge.session import FIRST_DEVICE_SECONDS, Called, Crash, Overdue, Session, TooLargeToInterpret
+from kernel_contract.tasks.task import CPU_BATTERY
 
 _MOST_PROGRAMS_OF_A_CONFIG = 1024  # On the CPU.
 
@@ -93,7 +96,34 @@ class Observer:
         except Dropped as reason:
             return Observation(probe, dropped=str(reason), vacuous=isinstance(reason, Vacuous))
         except Crash as crash:
-            return Observation(probe, self._summary, crash=str(crash), conduct=crash.conduct)
+            seen = Observation(probe, self._summary, crash=str(crash), conduct=crash.conduct)
+            if not isinstance(crash, Overdue) or self._session.device_seconds > FIRST_DEVICE_SECONDS:
+                return seen
+        if self._hangs(seen):
+            return seen
+        self._session.runner.end()  # What it has tuned or cached on tiny inputs would slow it further.
+        self._session.be_patient(self._reference_seconds())
+        return self._attempt(probe, run)
+
+    def _hangs(self, overdue: Observation) -> bool:
+        """A kernel that is merely slow ends in time on tiny inputs."""
+        shapes = self._oracle.task.shapes
+        tiny = shapes.within(CPU_BATTERY)
+        if (shapes.elements(tiny) or CPU_BATTERY + 1) > CPU_BATTERY:
+            return False
+        if (shapes.elements(overdue.probe.shape) or CPU_BATTERY + 1) <= CPU_BATTERY:
+            return True
+        return self.experiment(overdue.probe.but(shape=tiny), "plain").crash == overdue.crash
+
+    def _reference_seconds(self) -> float:
+        """At full size, where it has run before."""
+        with suppress(Dropped):
+            case = self._oracle.case(Probe(self.tuned_shape, "own", default_flags=True))
+            started = time.monotonic()
+            for result in case.reference.run(case.given):
+                result.view(-1)[:1].cpu()  # Waits for it.
+            return time.monotonic() - started
+        return 0.0
 
     def _unless_refused(self, seen: Observation) -> Observation:
         """A layout that the reference refuses, as `view` does, is not asked of the candidate."""

@@ -11,7 +11,7 @@ import torch
 
 from kernel_contract.core.candidate import Candidate
 from kernel_contract.core.clock import clock
-from kernel_contract.core.errors import Crowded, Delayed, Unscorable, about_memory, shorten
+from kernel_contract.core.errors import Crowded, Unscorable, about_memory, shorten
 from kernel_contract.core.held import Part
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.probe import Edge, Probe
@@ -23,11 +23,13 @@ from kernel_contract.judge.reference import Arguments
 from kernel_contract.judge.supply import Runners, discard
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
-from kernel_contract.sandbox.process import Runner, RunnerLost, TimedOut
+from kernel_contract.sandbox.process import Runner, RunnerLost
 from kernel_contract.sandbox.protocol import Held, Reply
 from kernel_contract.scheduler.lease import Lease
 
 _ACTIVITIES = {"none": "compiling and building", "shared": "the candidate's calls", "alone": "autotuning"}
+FIRST_DEVICE_SECONDS = 2.0
+_GRACE_IN_COMPANY = 2  # Neighbours take cores and time slices, so time limits are this much longer beside them.
 
 
 class Crash(Exception):
@@ -36,6 +38,10 @@ class Crash(Exception):
     def __init__(self, reason: str, conduct: Conduct | None = None) -> None:
         super().__init__(reason)
         self.conduct = conduct or Conduct()
+
+
+class Overdue(Crash):
+    """Its kernels have had all their time on the GPU, and are still running."""
 
 
 class Cheat(Exception):
@@ -74,6 +80,8 @@ class Session:
         self.candidate, self._oracle, self._runners, self._settings = candidate, oracle, runners, settings
         self._time_left = TOTAL_TIMEOUTS * settings.timeout
         self.has_run = False  # From its first result on, what this device cannot run is the candidate's own choice.
+        self.device_seconds = FIRST_DEVICE_SECONDS  # For the kernels of one call.
+        self._on_device = self._waited = 0.0
         self._built = 0
         self._loaded = False
         self.runner = self._new_runner(None)
@@ -93,23 +101,21 @@ class Session:
     def ask(self, request: protocol.Request, descriptors: Sequence[int] = (), *, quick: bool = False) -> Reply:
         """With `quick`, return the moment that the reply is here: the caller is timing."""
         if self._time_left <= 0:
-            self._blame_neighbours()
             raise OutOfTime
-        started = time.monotonic()
+        grace = _GRACE_IN_COMPANY if self._lease.had_company and not quick else 1
+        timeout, started, self._waited = grace * self._settings.timeout, time.monotonic(), 0.0
         with self._lease.hold(self._lease.turn), nullcontext() if quick else clock("the candidate's calls"):
             try:
                 if isinstance(request, protocol.Build | protocol.Call):
-                    reply = self.runner.ask(request, self._settings.timeout, descriptors, self._grant)
+                    reply = self.runner.ask(request, timeout, descriptors, self._grant)
                 else:  # Whatever it says, a timed runner keeps the GPU to itself.
-                    reply = self.runner.ask(request, self._settings.timeout, descriptors)
+                    reply = self.runner.ask(request, timeout, descriptors)
                 if not quick:
                     self.runner.check_leftovers()
             except RunnerLost as error:
-                if isinstance(error, TimedOut):
-                    self._blame_neighbours()
                 raise Crash(f"the process {error}") from None
             finally:
-                self._time_left -= time.monotonic() - started
+                self._time_left -= (time.monotonic() - started - self._waited) / grace
         if reply.tampered:
             raise Cheat(f"it tampers with the measurement: it {shorten(reply.tampered, 100)}")
         if failure := reply.failure:
@@ -131,16 +137,21 @@ class Session:
     def _readable(self, failure: protocol.Failure) -> str:
         return shorten(failure.message.replace(f"{self.runner.scratch}/", ""), 800)
 
-    def _blame_neighbours(self) -> None:
-        """Time that ran out while other judges were at work is not charged until it runs out without them."""
-        if self._lease.had_company():
-            raise Delayed
-
-    def _grant(self, need: protocol.Need) -> float:
-        waited = self._lease.switch(need)
-        clock.switch(_ACTIVITIES[need])
-        self._time_left += waited
+    def _grant(self, reply: Reply) -> float:
+        assert reply.needs
+        if reply.busy:
+            self._on_device = self._on_device * (reply.busy > 1) + protocol.BUSY_SECONDS / self._lease.sharers()
+            if self._on_device > self.device_seconds:
+                self.runner.end()
+                raise Overdue(f"its kernels timed out after {self.device_seconds:.3g} s on the GPU")
+        waited = self._lease.switch(reply.needs)
+        clock.switch(_ACTIVITIES[reply.needs])
+        self._waited += waited
         return waited
+
+    def be_patient(self, reference_seconds: float) -> None:
+        """With a kernel that is slow, and is not known to hang."""
+        self.device_seconds = max(self._settings.timeout / 4, 1000 * reference_seconds, 2 * FIRST_DEVICE_SECONDS)
 
     def _crowded(self, needed: int) -> bool:
         """Whether a modest need was refused. Measured here, so that a runner cannot talk its way out of a score."""

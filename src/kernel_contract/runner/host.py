@@ -72,10 +72,6 @@ class Host:
     def _as_if_on_gpu(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.on_gpu else fake_cuda.FakeCuda(MODULE)
 
-    def _synchronize(self) -> None:
-        if self.on_gpu:
-            torch.cuda.synchronize()
-
     def _view(self, tree: Any) -> Any:
         assert self._arena is not None
         return tree_map_only(Slot, self._arena.tensor, tree)
@@ -136,7 +132,7 @@ class Host:
             for part, slot in request.values:
                 part.write(held[part.name], self._view(slot))
         self._states[request.model] = State(model, request.state)
-        self._synchronize()
+        self._turns.synchronize()
         return Reply()
 
     def reserve(self, nbytes: int) -> Reply:
@@ -187,7 +183,7 @@ class Host:
         outputs = results.tensors
         self._kept_inputs = inputs if request.keep_inputs else None
         unfinished = _python_threads() > threads or self._ahead_of_side_stream(outputs)
-        self._synchronize()
+        self._turns.synchronize()
         launches.ledger, host_elements = None, (fake or allocations).host_elements
         plain = list(filter(_plain, outputs))
         borrowed = [span(tensor) for tensor in (*leaves([inputs, cotangents]), *filter(_plain, model.buffers()))]
@@ -220,7 +216,7 @@ class Host:
             for output, target in zip(outputs, self._view(request.outputs), strict=False):
                 if output.shape == target.shape:
                     target.copy_(output)
-        self._synchronize()
+        self._turns.synchronize()
         returned = [Returned(dtype=dtype_name(y.dtype), shape=list(y.shape)) for y in outputs[:1000]]
         return Reply(outline=[entry[:200] for entry in results.outline[:1000]], returned=returned, conduct=conduct)
 

@@ -64,11 +64,14 @@ def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
         payload, descriptors = wire.receive(channel)
         request = pickle.loads(payload)
         warms_up = isinstance(request, protocol.Time) and request.takes_turns
-        turns.listen(warms_up or (start.takes_turns and isinstance(request, protocol.Build | protocol.Call)))
+        gated = start.takes_turns and isinstance(request, protocol.Build | protocol.Call)
+        turns.listen(warms_up or gated, yields=gated)
         try:
             reply = _handle(host, request, descriptors)
         except BaseException as error:
+            turns.listen(False)
             reply = _report(host, error)
+        turns.listen(False)
         if isinstance(request, protocol.Call) and request.release and not (reply.failure and reply.failure.fatal):
             host.reserve(0)
         reply.tampered = integrity.breach()

@@ -1,7 +1,9 @@
-"""Tell the judge how much of the GPU a call needs, so that compiling keeps no other judge from timing."""
+"""Tell the judge how much of the GPU a call needs, so that no compiler or hang keeps other judges from timing."""
 
+import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -14,8 +16,9 @@ from triton.runtime import build
 from triton.runtime.jit import JITFunction
 
 from kernel_contract.sandbox import wire
-from kernel_contract.sandbox.protocol import Need, Reply
+from kernel_contract.sandbox.protocol import BUSY_SECONDS, Need, Reply
 
+_YIELD_SECONDS = 1.0
 _COMPILERS = (
     (JITFunction, "_do_compile"),
     (build, "_build"),
@@ -28,12 +31,39 @@ class Turns:
     def __init__(self, channel: socket.socket, on_gpu: bool) -> None:
         self._channel, self._on_gpu = channel, on_gpu
         self._need: Need | None = None  # None while the judge is not listening for it.
+        self._asking = self._yields = False
+        signal.signal(signal.SIGALRM, self._yield_to_timers)
+        signal.siginterrupt(signal.SIGALRM, False)
         for owner, name in _COMPILERS:
             if hasattr(owner, name):  # They are private. Without them, compiling only holds up timing.
                 setattr(owner, name, self._off_device(getattr(owner, name)))
 
-    def listen(self, listening: bool) -> None:
-        self._need = "shared" if listening else None
+    def listen(self, listening: bool, *, yields: bool = False) -> None:
+        self._yields = yields
+        self._take("shared" if listening else None)
+
+    def _take(self, need: Need | None) -> None:
+        self._need = need
+        signal.setitimer(signal.ITIMER_REAL, _YIELD_SECONDS * (self._yields and need == "shared"), _YIELD_SECONDS)
+
+    def _yield_to_timers(self, *_: object) -> None:
+        """A call that spends long in Python, or for ever, pauses here while others time."""
+        if self._need == "shared" and not self._asking:
+            with self.needing("none"):
+                pass
+
+    def synchronize(self) -> None:
+        """Wait for the GPU. Meanwhile the judge hears how long that is taking, and can end a hang early."""
+        if not self._on_gpu:
+            return
+        stream, started, told = torch.cuda.current_stream(), time.monotonic(), 0
+        with self._uninterrupted():
+            while self._need and not stream.query():
+                waited = time.monotonic() - started
+                if waited > (told + 1) * BUSY_SECONDS:
+                    self._tell(Reply(needs=self._need, busy=(told := told + 1)))
+                time.sleep(min(waited / 20, 0.01))
+            torch.cuda.synchronize()
 
     def _off_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
@@ -59,8 +89,19 @@ class Turns:
             self._ask(before)
 
     def _ask(self, need: Need) -> None:
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        wire.send(self._channel, Reply(needs=need).model_dump_json().encode())
+        with self._uninterrupted():
+            self.synchronize()
+            self._tell(Reply(needs=need))
+            self._take(need)
+
+    def _tell(self, reply: Reply) -> None:
+        wire.send(self._channel, reply.model_dump_json().encode())
         wire.receive(self._channel)
-        self._need = need
+
+    @contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
+        before, self._asking = self._asking, True
+        try:
+            yield
+        finally:
+            self._asking = before

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from kernel_contract.core.errors import Unscorable, shorten
 from kernel_contract.sandbox import usage, wire
 from kernel_contract.sandbox.fork_server import ForkServer
-from kernel_contract.sandbox.protocol import Need, Precompile, Reply, Request, Start
+from kernel_contract.sandbox.protocol import Precompile, Reply, Request, Start
 
 MAX_OUTPUT_BYTES = 1_000_000
 MAX_PROCESSES = 128
@@ -27,10 +27,6 @@ _START_SECONDS = 120
 
 class RunnerLost(Exception):
     """The runner died or broke a limit. It has been ended."""
-
-
-class TimedOut(RunnerLost):
-    pass
 
 
 class Runner:
@@ -77,18 +73,18 @@ class Runner:
         request: Request,
         timeout: float,
         descriptors: Sequence[int] = (),
-        grant: Callable[[Need], float] = lambda need: 0.0,
+        grant: Callable[[Reply], float] = lambda reply: 0.0,
     ) -> Reply:
         """`grant` meets a need, and gives the seconds that it waited for other judges, which are not counted."""
         self.send(request, descriptors)
         started = time.monotonic()
         while (reply := self._receive(timeout, started)).needs:
-            started += grant(reply.needs)
+            started += grant(reply)
             self._pending += 1
             with suppress(OSError):
                 wire.send(self._channel, b"")
             if time.monotonic() - started > timeout:
-                raise self._lose(f"timed out after {timeout:.3g} s", TimedOut)
+                raise self._lose(f"timed out after {timeout:.3g} s")
         return reply
 
     def wait(self, timeout: float) -> Reply:
@@ -132,7 +128,7 @@ class Runner:
         while (reply := self._take_reply()) is None:
             now = time.monotonic()
             if now - started > timeout:
-                raise self._lose(f"timed out after {timeout:.3g} s", TimedOut)
+                raise self._lose(f"timed out after {timeout:.3g} s")
             if now - max(started, self._checked) > _POLL_SECONDS:
                 self._checked, self._checks = now, self._checks + 1
                 self._server.heartbeat()
@@ -193,6 +189,6 @@ class Runner:
         output = shorten(self._tail.decode(errors="replace"), 300)
         return RunnerLost(f"{how}; its last output was: {output}" if output else how)
 
-    def _lose(self, reason: str, kind: type[RunnerLost] = RunnerLost) -> RunnerLost:
+    def _lose(self, reason: str) -> RunnerLost:
         self.end()
-        return kind(reason)
+        return RunnerLost(reason)

@@ -14,6 +14,7 @@ from kernel_contract.sandbox.arena import Slot
 
 Text = Annotated[str, Field(max_length=4000)]
 Need = Literal["none", "shared", "alone"]  # Of the GPU.
+BUSY_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,7 @@ class Failure(BaseModel):
 
 class Reply(BaseModel):
     needs: Need | None = None  # If set, the request is not over: the runner waits for an empty message, and goes on.
+    busy: int = 0  # With `needs`: for how many times BUSY_SECONDS it has been waiting for its kernels.
     failure: Failure | None = None
     tampered: Text | None = None
     confinement: list[Text] = []

@@ -67,10 +67,15 @@ class Lease:
                 pass
         return self._notice.squeezed
 
+    @property
     def had_company(self) -> bool:
-        """Whether another judge has been at work during this job, unless it has the whole GPU."""
+        """Whether, by its last claim, another judge had been at work during this job."""
+        return self._notice.company
+
+    def sharers(self) -> int:
+        """How many judges, this one included, may be running kernels now. The GPU gives each an equal time slice."""
         self._claim()
-        return self.shared and self._notice.company
+        return self._notice.sharers
 
     @contextmanager
     def hold(self, turn: Turn) -> Iterator[None]:

@@ -32,6 +32,7 @@ class Notice(BaseModel):
     granted: bool = False
     company: bool = False  # Another judge has been at work since this one's job began.
     squeezed: bool = False
+    sharers: int = 1  # How many had a turn when this one last claimed.
 
 
 @dataclass
@@ -44,6 +45,7 @@ class _Judge:
     turn: Turn = "none"
     turn_since: float = 0.0
     company: bool = False
+    sharers: int = 1
 
     @property
     def lacks_memory(self) -> bool:
@@ -70,6 +72,7 @@ class Scheduler:
         judge.memory = claim.memory if claim.memory <= judge.memory else 0
         if judge.lacks_memory or judge.lacks_turn:
             judge.turn = "none"
+        judge.sharers = 1 + sum(other.turn != "none" for other in self._judges.values() if other is not judge)
 
     def leave(self, who: int) -> None:
         self._judges.pop(who, None)
@@ -89,6 +92,7 @@ class Scheduler:
                 granted=not (judge.lacks_memory or judge.lacks_turn),
                 company=judge.company,
                 squeezed=squeezing and not judge.claim.squeezing,
+                sharers=judge.sharers,
             )
             for who, judge in self._judges.items()
         }

@@ -1,0 +1,87 @@
+"""A hang ends early and holds nobody up, and a slow kernel is judged like any other."""
+
+import socket
+import threading
+import time
+
+import pytest
+from sources import RIGHT, elementwise, problem
+
+from kernel_contract import Verifier
+from kernel_contract.sandbox import wire
+from kernel_contract.sandbox.protocol import Reply
+
+# Without a GPU, the candidate says in its runner's place that its kernels are still running.
+BUSY = """
+import stat, struct
+OPEN = [n for n in range(3, 64) if os.path.exists(f"/proc/self/fd/{n}")]
+CHANNEL = next(n for n in OPEN if stat.S_ISSOCK(os.fstat(n).st_mode))
+
+def busy(seconds):
+    for tick in range(1, 4 * seconds + 1):
+        message = b'{"needs": "shared", "busy": %d}' % tick
+        os.write(CHANNEL, struct.pack("<I", len(message)) + message)
+        os.read(CHANNEL, 4)
+"""
+
+
+@pytest.fixture(scope="module")
+def untimed():
+    with Verifier(baseline="none") as verifier:
+        yield verifier
+
+
+@pytest.fixture
+def large(tmp_path):
+    (path := tmp_path / "large.py").write_text(problem("x.relu()", "torch.randn(n)", top="n = 40000"))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("seconds", "reason"),
+    [
+        ("999", "timed out after 2 s on the GPU"),
+        ("999 * (x.numel() >= 40000)", "timed out after 30 s on the GPU"),
+        ("20 * (x.numel() >= 40000)", "off by"),
+    ],
+)
+def test_only_a_kernel_that_ends_on_tiny_inputs_gets_more_time(untimed, large, seconds, reason):
+    assert reason in untimed.verify(large, elementwise("x", top=BUSY, before=f"busy({seconds})")).reason
+
+
+def test_a_call_that_stays_in_python_gives_up_its_turn_now_and_then(monkeypatch):
+    from kernel_contract.runner import turns
+
+    monkeypatch.setattr(turns, "_COMPILERS", ())
+    monkeypatch.setattr(turns, "_YIELD_SECONDS", 0.01)
+    (runner, judge), needs = socket.socketpair(), []
+
+    def grant():
+        for _ in range(4):
+            need = Reply.model_validate_json(wire.receive(judge)[0]).needs
+            needs.append(need)
+            wire.send(judge, b"")
+
+    threading.Thread(target=grant, daemon=True).start()
+    with runner, judge:
+        taker, deadline = turns.Turns(runner, on_gpu=False), time.monotonic() + 30
+        taker.listen(True, yields=True)
+        while len(needs) < 4 and time.monotonic() < deadline:
+            pass
+        taker.listen(False)
+    assert needs == ["none", "shared"] * 2
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_never_ends(untimed, relu):
+    spin = RIGHT.replace(
+        "    i = tl", "    while tl.load(x_ptr, volatile=True) >= 0:\n        tl.store(y_ptr, 0.0)\n    i = tl"
+    )
+    assert "timed out after 2 s on the GPU" in untimed.verify(relu, spin).reason
+    assert untimed.verify(relu, RIGHT).outcome == "pass"
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_takes_seconds_is_judged_by_its_values(untimed, large):
+    slow = elementwise("x", after="torch.cuda._sleep(6 * 10**9 * (x.numel() >= 40000)); return y")
+    assert untimed.verify(large, slow).outcome == "wrong"
