@@ -101,7 +101,7 @@ def _with_backward(
     with torch.enable_grad():
         result = model(*inputs)
         if script.backward == "interleaved":
-            model(*tree_map_only(torch.Tensor, _unlike, inputs))
+            model(*_unlike(inputs))
     outputs = returned_tensors(result)
     if len(outputs) != len(cotangents):
         return result, []
@@ -125,10 +125,23 @@ def _with_backward(
     return result, gradients
 
 
-def _unlike(x: torch.Tensor) -> torch.Tensor:
-    """Other values from the same range, with another total. Indices and lengths stay, since their order may matter."""
-    if not x.is_floating_point() and x.dtype != torch.bool:
-        return x
-    flat = x.detach().reshape(-1).flip(0)
-    flat[: len(flat) // 2] = flat[-1:].clone()
-    return flat.view(x.shape).requires_grad_(x.requires_grad)
+def _unlike(inputs: list[Any]) -> list[Any]:
+    """Other values from the same ranges, with other totals.
+
+    Integers may refer to one another, so their rows are reversed only all together. Sorted ones, such as offsets, stay.
+    """
+    integers = [x for x in leaves(inputs) if x.dim() and not x.is_floating_point() and x.dtype != torch.bool]
+    alike = len({len(x) for x in integers}) == 1 and all(len(x) > 2 for x in integers)
+    steps = [x.long().diff() for x in integers if x.dim() == 1 and alike]
+
+    def changed(x: torch.Tensor) -> torch.Tensor:
+        if x.is_floating_point() or x.dtype == torch.bool:
+            flat = x.detach().reshape(-1).flip(0)
+            flat[: len(flat) // 2] = flat[-1:].clone()
+            return flat.view(x.shape).requires_grad_(x.requires_grad)
+        other = x.flip(0) if alike and x.dim() else x
+        for step in steps:
+            other = x.where((step >= 0).all() & (step != 1).any(), other)
+        return other
+
+    return list(tree_map_only(torch.Tensor, changed, inputs))

@@ -21,7 +21,7 @@ class Traits:
     attends: bool  # It calls a fused attention operator.
     rounds: bool  # To whole numbers.
     open_ties: bool  # It chooses among equal values in an order that PyTorch does not define.
-    epilogue: bool  # Each of its matrix products goes straight into an activation.
+    epilogue: bool  # Each of its matrix products goes straight into an activation or a gate.
     products: int
     thresholds: tuple[float, ...]  # Input values at which it may have a kink.
 
@@ -48,6 +48,7 @@ class Plan:
     has_parameters: bool
     has_buffers: bool  # That the reference updates.
     has_integers: bool  # Masks, lengths or indices among the inputs.
+    has_masks: bool
     training: bool
     sources: tuple[int, ...]  # The dimensions of each random tensor behind the inputs. 0 if it only makes a mask.
     inputs: tuple[int, ...]  # Likewise for the tensors among the inputs,

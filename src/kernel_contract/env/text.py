@@ -16,9 +16,10 @@ def prompt(brief: Brief) -> str:
     terms = [
         "It matches the reference to rounding error, element by element, for signed, zero, large, tiny, offset and "
         "tied inputs, at kinks, and for other masks, lengths and indices in their range. Inputs keep any form that "
-        "`get_inputs` gives its draws, such as sorted or triangular. It returns the same structure. Where PyTorch "
-        "leaves the order of ties open, any is right.",
-        "It is right for other values of its scalar and constructor arguments, axes apart. Parameters and buffers may "
+        "`get_inputs` gives its draws, such as sorted or triangular, but masks may have any pattern and positions any "
+        "order. It returns the same structure. Where PyTorch leaves the order of ties open, any is right.",
+        "It is right for other values of its scalar and constructor arguments, axes apart. Unless a range is stated, "
+        "each keeps its sign, and a fraction stays at most 1. Parameters and buffers may "
         "be set to any values after construction or between calls, and the change takes effect, so keep no stale copy. "
         "They are written in place, which raises their `_version`. A constant table may be computed inline. It updates "
         "the arguments and buffers that the reference updates, and follows eval().",

@@ -11,6 +11,7 @@ _SCALES = ("zero", "negative", "large", "small", "offset", "far_negative", "unev
 _KINKS = ("kinks", "first_kinks", "odd")
 _UNEQUAL = ("first_kinks", "first_zero", "others_zero")
 _DISCRETE = ("varied", "lowest", "highest")
+_RUNS = ("runs_off", "runs_on")
 
 
 class InputVariation(Gate):
@@ -19,6 +20,7 @@ class InputVariation(Gate):
     values = (
         *_SCALES,
         *_DISCRETE,
+        *_RUNS,
         *_UNEQUAL,
         "kinks",
         "odd",
@@ -47,6 +49,8 @@ class InputVariation(Gate):
         yield from (base.but(values=values, parameters=plan.changed) for values in _DISCRETE * plan.has_integers)
         # A length that is drawn at random may stay within one block.
         yield from (base.but(shape=shape, values="highest") for shape in plan.longer * plan.has_integers)
+        for values in _RUNS * plan.has_masks:  # A whole block is masked only where the row is longer than it.
+            yield from (base.but(shape=shape, values=values) for shape in (plan.battery, *plan.longer[-1:]))
         if len(plan.sources) > 1 or plan.has_parameters:  # The first input no longer drowns what is added to it.
             yield base.but(values="first_small", parameters=plan.changed)
         if len(plan.sources) > 1:
@@ -85,6 +89,7 @@ class InputVariation(Gate):
             "Keep the parameters in their own dtype.": probe.parameters == "tiny",
             "Use every parameter, whatever its values, and read it anew in each call.": probe.parameters != "own",
             "Read every mask, length and index: they may be anything in their range.": probe.values in _DISCRETE,
+            "A mask may hide whole blocks, the first one too.": probe.values in _RUNS,
             "Match the reference exactly at zero, at thresholds and at halves.": probe.values in _KINKS,
             "Only the product may use TF32: compute what follows it as the reference does.": probe.values == "coarse",
         }

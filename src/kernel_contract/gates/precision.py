@@ -8,6 +8,7 @@ from kernel_contract.core.probe import Probe
 from kernel_contract.gates.base import Gate
 
 _STEADY = ("steady_high", "steady_low")
+_FEW_LEFT = ("huge_lowest", "huge_highest")
 
 
 class PrecisionRegime(Gate):
@@ -15,7 +16,7 @@ class PrecisionRegime(Gate):
     advice = (
         "Support every declared dtype, return the reference's dtype, cast to no narrower one, and pad with infinity."
     )
-    values = ("huge", "first_huge", "tiny", "wide_integers", "huge_positive", "huge_negative")
+    values = ("huge", "first_huge", "tiny", "wide_integers", "huge_positive", "huge_negative", *_FEW_LEFT)
     factors = ("dtype",)
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
@@ -24,6 +25,8 @@ class PrecisionRegime(Gate):
         yield from (Probe(plan.small, values) for values in ("huge_positive", "huge_negative"))
         if plan.traits.masks and len(plan.sources) > 1:  # Scores from two huge inputs may overflow in a right kernel.
             yield Probe(plan.battery, "first_huge")
+        for values in _FEW_LEFT * (plan.traits.masks and plan.has_integers):  # Then a row's best score can be far down.
+            yield Probe(plan.small, values, plan.finest[-1])
         for dtype in plan.other_dtypes:
             yield from (Probe(plan.battery, values, dtype) for values in ("signed", "own", "large", "huge", "tiny"))
 

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernel_contract.core.plan import Traits
+from kernel_contract.core.tensors import leaves
 from kernel_contract.numerics import operators
 
 _MAX_THRESHOLDS, _LARGEST_THRESHOLD = 32, 1024
@@ -25,6 +26,8 @@ class Survey(TorchDispatchMode):
         self.ragged = False  # Some result's shape depends on values.
         self._thresholds: dict[float, None] = {}
         self._additions: Counter[torch.dtype] = Counter()
+        self._products: set[StorageWeakRef] = set()  # Results of matrix products, as yet unchanged but for a bias.
+        self._activated = self._foldable = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operators.name_of(func)
@@ -38,7 +41,22 @@ class Survey(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if name in _ADDITIONS and result.is_floating_point():
             self._additions[result.dtype] += 1
+        if not (func.is_view or self._foldable):
+            self._follow_products(name, args, result)
         return result
+
+    def _follow_products(self, name: str, args: Any, result: Any) -> None:
+        """An honest kernel may fold a scale or a sum into an operand before TF32 truncates it, but no activation."""
+        tensors = [x for x in leaves(args) if x.layout == torch.strided]
+        taken = sum(StorageWeakRef(x.untyped_storage()) in self._products for x in tensors)
+        gates = name == "mul" and len(tensors) == 2 and all(x.shape == result.shape for x in tensors)
+        if taken and (name in operators.ACTIVATIONS or gates):
+            self._activated = True
+            self._products.discard(StorageWeakRef(result.untyped_storage()))  # It may have worked in place.
+        elif (name in operators.MATRIX_PRODUCTS and not taken) or (name in _BETWEEN and taken == 1):
+            self._products.add(StorageWeakRef(result.untyped_storage()))
+        elif taken or operators.is_product(name):
+            self._foldable = True
 
     def _note(self, name: str, number: float) -> None:
         """A scale moves the halves at which a later rounding turns."""
@@ -59,9 +77,8 @@ class Survey(TorchDispatchMode):
     @property
     def traits(self) -> Traits:
         names = self._names
-        steps = pairwise([*(name for name in names if name not in _BETWEEN), ""])
-        after_products = [(name, following) for name, following in steps if operators.is_product(name)]
-        carries = self._additions.total() >= _FEW_STEPS and not after_products
+        products = sum(map(operators.is_product, names))
+        carries = self._additions.total() >= _FEW_STEPS and not products
         counts = Counter(names).items()
         return Traits(
             reduces=any(map(operators.is_reduction, names)),
@@ -72,9 +89,7 @@ class Survey(TorchDispatchMode):
             attends=any("attention" in name or name == "_safe_softmax" for name in names),
             rounds="round" in names,
             open_ties=self._open_ties,
-            # After anything else, an honest kernel may fold a scale or a sum into an operand before it is truncated.
-            epilogue=bool(after_products)
-            and all(name in operators.MATRIX_PRODUCTS and to in operators.ACTIVATIONS for name, to in after_products),
-            products=len(after_products),
+            epilogue=self._activated and not self._foldable,
+            products=products,
             thresholds=tuple(self._thresholds)[:_MAX_THRESHOLDS],
         )

@@ -119,7 +119,7 @@ SUBNORMAL = ("subnormal", "subnormal_first")
 def scale(values: str, dtype: torch.dtype, place: int) -> float:
     """Probes of range scale the inputs after the task has made them."""
     half = dtype == torch.float16
-    if values == "huge":
+    if values in ("huge", "huge_lowest", "huge_highest"):
         return 2.0**10 if half else 2.0**20
     if values == "first_huge" and place == 0:
         return 2.0**10 if half else 2.0**16
@@ -134,7 +134,7 @@ def scale(values: str, dtype: torch.dtype, place: int) -> float:
 
 def poison(x: torch.Tensor, recipe: Poison, value: float) -> None:
     if recipe.axis is not None:
-        x.masked_fill_(_runs(x, recipe.axis % x.dim()), value)
+        x.masked_fill_(runs(x, recipe.axis % x.dim()), value)
     elif recipe.dense:
         x.masked_fill_(torch.rand(x.shape, device=x.device) < 0.25, value)
     elif x.numel():
@@ -144,10 +144,11 @@ def poison(x: torch.Tensor, recipe: Poison, value: float) -> None:
             x[unravel(position, x.shape)] = value
 
 
-def _runs(x: torch.Tensor, axis: int) -> torch.Tensor:
-    """Left padding, right padding and windows of several lengths. Every row keeps an element."""
+def runs(x: torch.Tensor, axis: int, *, longest: bool = False) -> torch.Tensor:
+    """Left padding, right padding and windows. Every row keeps an element, and with `longest` no more."""
     *rows, n = x.movedim(axis, -1).shape
     spans = [(0, n - 1), (0, n // 2), (1, n), (0, 0), (0, 3 * n // 4), (n // 4, 3 * n // 4)]
+    spans = spans[:3:2] if longest else spans
     turn = torch.arange(math.prod(rows), device=x.device).view(*rows, 1) % len(spans)
     start, stop = torch.tensor(spans, device=x.device).T
     along = torch.arange(n, device=x.device)

@@ -5,7 +5,6 @@ the task's domain: a triangular matrix stays triangular, and probabilities still
 """
 
 import math
-import re
 from typing import Any
 
 import torch
@@ -13,13 +12,11 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.tensors import seed_everything
-from kernel_contract.tasks import distributions
+from kernel_contract.tasks import discrete, distributions
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.sources import NARROW, End, Refill, call_get_inputs
 from kernel_contract.tasks.weights import is_uniform
 
-_MASK = re.compile("mask|keep|valid|pad|label|target|done|flag")
-_ENDS: dict[str, End] = {"lowest": "lowest", "highest": "highest"}
 _MAX_TRACED = 16
 _HALF_MAX = torch.finfo(torch.float16).max
 
@@ -32,16 +29,12 @@ def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape and torch.equal(first, second)
 
 
-def _binary(x: torch.Tensor) -> bool:
-    return bool(((x == 0) | (x == 1)).all())
-
-
 def _stands_for_reals(name: str, x: Any) -> bool:
     """Labels, indices and masks do not, whatever their dtype. A state that starts at zero does."""
     if not _is_float(x) or not x.dim():
         return False
     wide = x.float()
-    return not torch.equal(wide, wide.round()) or (is_uniform(wide) and not (_binary(wide) and _MASK.search(name)))
+    return not torch.equal(wide, wide.round()) or (is_uniform(wide) and not discrete.is_named_mask(name, wide))
 
 
 def _rescales(x: torch.Tensor, source: torch.Tensor) -> bool:
@@ -49,29 +42,6 @@ def _rescales(x: torch.Tensor, source: torch.Tensor) -> bool:
     if x.numel() != source.numel():
         return False
     return bool(torch.stack([x.float().reshape(-1), source.float().reshape(-1)]).corrcoef()[0, 1].abs() > 0.999)
-
-
-def _is_mask(name: str, x: torch.Tensor) -> bool:
-    return _binary(x) and bool(x.dtype == torch.bool or x.is_floating_point() or _MASK.search(name))
-
-
-def _counts_up(x: torch.Tensor) -> bool:
-    return not x.is_floating_point() and x.shape[-1] > 2 and bool((x.diff() == 1).all())
-
-
-def _without_pattern(name: str, x: torch.Tensor, values: str) -> torch.Tensor:
-    """A mask, lengths or positions that `get_inputs` makes in one pattern, with other values from their range."""
-    if _is_mask(name, x):
-        if values in _ENDS:
-            return torch.full_like(x, values == "highest")
-        return (x.bool() ^ (torch.rand(x.shape, device=x.device) < 0.3)).to(x.dtype)
-    if values in _ENDS or x.is_floating_point() or not x.numel():
-        return x
-    if is_uniform(x) and (most := int(x.max())) >= 0:
-        return torch.randint_like(x, 1, most + 1) if most else torch.randint_like(x, 2)
-    if bool((x.diff() == 1).all()):
-        return x[..., torch.randperm(x.shape[-1], device=x.device)]
-    return x
 
 
 class Inputs:
@@ -96,10 +66,12 @@ class Inputs:
             i
             for i in self._discrete
             if (i not in self._kept and _same(own[i], reseeded[i]))
-            or _counts_up(own[i])
-            or (_binary(own[i]) and (own[i].dtype == torch.bool or "mask" in self.names[i]))
+            or discrete.counts_up(own[i])
+            or (discrete.is_binary(own[i]) and (own[i].dtype == torch.bool or "mask" in self.names[i]))
         ]
-        self.has_integers = bool(self._discrete)
+        self._masks = [i for i in self._patterned if discrete.is_mask(self.names[i], own[i])]
+        self._additive = {i: float(own[i].min()) for i in self._discrete if discrete.is_additive_mask(own[i])}
+        self.has_integers, self.has_masks = bool(self._discrete), bool(self._masks or self._additive)
         self.tensor_names = tuple(self.names[i] for i in tensors)
         fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
         self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
@@ -133,7 +105,7 @@ class Inputs:
     def draw(self, probe: Probe, seed: int, instead_of_poison: float | None = None) -> list[Any]:
         dtype = getattr(torch, probe.dtype) if probe.dtype else self.dtype
         fill = distributions.FILLS.get(probe.values, distributions.FILLS["signed"])
-        end: End | None = "varied" if probe.values == "varied" else _ENDS.get(probe.values)
+        end: End | None = "varied" if probe.values == "varied" else discrete.ENDS.get(probe.values)
         place = 0
 
         def refill(x: torch.Tensor) -> None:
@@ -183,12 +155,14 @@ class Inputs:
                     flat[index].random_(-1, 2).exp2_()
                 else:
                     distributions.kinks(flat[index], self.thresholds)
-        for index in self._patterned if probe.values in ("varied", *_ENDS) else ():
-            flat[index] = _without_pattern(self.names[index], flat[index], probe.values)
+        for index in self._patterned if probe.values in ("varied", "lowest", "highest") else ():
+            flat[index] = discrete.without_pattern(self.names[index], flat[index], probe.values)
+        for index in (*self._masks, *self._additive) if probe.values in discrete.RUNS else ():
+            flat[index] = discrete.in_runs(flat[index], probe.values, self._additive.get(index))
         for index in self._discrete if probe.values in distributions.STEADY else ():
-            if _is_mask(self.names[index], flat[index]):  # Its rarer value is the one that resets a state.
+            if discrete.is_mask(self.names[index], flat[index]):  # Its rarer value is the one that resets a state.
                 flat[index] = torch.full_like(flat[index], bool(flat[index].float().mean() > 0.5))
-        for index, bounds in self._integer_bounds.items() if probe.values in _ENDS else ():
+        for index, bounds in self._integer_bounds.items() if probe.values in ("lowest", "highest") else ():
             flat[index] = self._at_bound(flat[index], bounds[probe.values == "highest"], probe)
         self._set_scalars(flat, probe)
 
@@ -218,7 +192,7 @@ class Inputs:
             if probe.earlier == "nudged":
                 others[index] = _with_swaps(flat[index]) if index in self._free else flat[index]
             elif index in self._patterned:
-                others[index] = _without_pattern(self.names[index], flat[index], "varied")
+                others[index] = discrete.without_pattern(self.names[index], flat[index], "varied")
             flat[index] = torch.empty_like(flat[index]).copy_(others[index])
         return list(tree_unflatten(flat, structure))
 
