@@ -75,6 +75,7 @@ def test_parts_that_fail_are_tried_once_and_the_whole_is_built_once(tmp_path, mo
     headers.prebuilt(tmp_path).touch()
     monkeypatch.setenv(headers.VARIABLE, str(tmp_path))
     monkeypatch.setattr(quick_build, "_shared_stubs", list)
+    monkeypatch.setattr("os.utime", lambda *arguments: None)  # As under confinement.
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))
     monkeypatch.setattr(cpp_extension, "_write_ninja_file_and_build_library", ninja)
     monkeypatch.setattr(cpp_extension, "_import_module_from_library", lambda *arguments: None)
@@ -83,6 +84,7 @@ def test_parts_that_fail_are_tried_once_and_the_whole_is_built_once(tmp_path, mo
     for _ in range(3):
         cpp_extension.load_inline("again", DECLARATION, SOURCE, functions="run", build_directory=str(tmp_path))
     assert built == [("again", True), ("again", False)]
+    assert (tmp_path / quick_build.FOLDER / "instances.h").exists()
 
 
 @pytest.mark.slow

@@ -180,11 +180,11 @@ def test_a_batch_keeps_its_order_and_judges_a_repeat_once(verifier, relu):
 
 @pytest.mark.gpu
 def test_a_probe_on_which_the_reference_faults_is_dropped(judge):
-    fault = "if x.is_cuda and x.data_ptr() % 16: x.view(-1)[torch.tensor([10**9], device=x.device)]"
+    fault = "if x.is_cuda and 1e-12 < x.abs().max() < 1e-6: x.view(-1)[torch.tensor([10**9], device=x.device)]"
     source = RELU.replace("        return ", f"        {fault}\n        return ", 1)
     verdict = judge(source, elementwise())
     assert verdict.outcome == "pass", verdict.reason
-    assert any("16-byte aligned is dropped: the reference faults" in note for note in verdict.notes)
+    assert any("tiny inputs is dropped: the reference faults" in note for note in verdict.notes)
 
 
 @pytest.mark.gpu

@@ -71,7 +71,7 @@ def build(real: Callable[..., Any], options: dict[str, Any]) -> Any:
         raise ValueError("its parts have failed to build before")
     instances, first_line = folder / "instances.h", f'#line 1 "{cuda[0].name}"\n'
     if not instances.exists():
-        instances.touch()
+        _write(instances, "")  # In a runner, `touch` succeeds and creates nothing.
     halves = _HALVES * bool(re.search("(?i)half|bfloat16", parts.host + parts.device))
     sources = [
         *(name for name in options["sources"] if Path(name) != cuda[0]),
@@ -111,7 +111,7 @@ def build(real: Callable[..., Any], options: dict[str, Any]) -> Any:
         # PyTorch would take the whole for a new version at each call, and build it again.
         versions.clear()
         versions.update(known)
-        failed.touch()
+        _write(failed, "")
         raise
 
 
