@@ -1,7 +1,7 @@
 """Inline CUDA is built in two parts, or else whole."""
 
 import inspect
-import shutil
+from pathlib import Path
 
 import pytest
 from sources import RELU
@@ -37,6 +37,7 @@ torch::Tensor run(torch::Tensor given) {
 }
 """
 DECLARATION = "torch::Tensor run(torch::Tensor given);"
+RUNTIME_HEADER = Path(cpp_extension.CUDA_HOME or "/", "include", "cuda_runtime.h")
 
 
 def test_each_part_has_its_own_code_on_the_same_lines():
@@ -88,7 +89,7 @@ def test_parts_that_fail_are_tried_once_and_the_whole_is_built_once(tmp_path, mo
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.skipif(not RUNTIME_HEADER.exists(), reason="needs a CUDA toolkit at CUDA_HOME")
 def test_the_parts_link_with_every_instance_that_is_launched(tmp_path, monkeypatch):
     monkeypatch.setenv(headers.VARIABLE, str(tmp_path))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
