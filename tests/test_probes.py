@@ -258,7 +258,7 @@ FAULTY = {
     "an argument kept from an earlier call": (
         problem(
             "x.relu() * z + self.shift",
-            "torch.rand(rows, cols), 0.5",
+            "torch.rand(rows, cols), 1.0",
             args="x, z",
             init=SHIFT,
             init_args="2.0",
@@ -269,7 +269,7 @@ FAULTY = {
             f"{SHIFT}; self.seen = {{}}",
         ),
         "CMP-01",
-        "z=0.3",
+        "z=0.6",
     ),
     "a fast path at a scalar of one": (
         problem("x.relu() * z + 1", "torch.rand(rows, cols), 1.5", args="x, z", top=SMALL),
