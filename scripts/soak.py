@@ -30,13 +30,13 @@ KERNEL = """
 import ctypes, os, subprocess, time, torch, triton, triton.language as tl
 @triton.jit
 def kernel(X, Y, n):
-    i = tl.arange(0, 256)
+    i = tl.program_id(0) * 256 + tl.arange(0, 256)
     tl.store(Y + i + {shift}, {factor} * tl.load(X + i, mask=i < n), mask=i < n)
 class ModelNew(torch.nn.Module):
     def forward(self, x):
         x, y = x.contiguous(), x.new_empty(x.shape)
         {before}
-        kernel[(1,)](x, y, len(x))
+        kernel[(triton.cdiv(len(x), 256),)](x, y, len(x))
         return y
 """
 HOSTILE = {
