@@ -3,6 +3,12 @@
 import textwrap
 
 IMPORTS = "import os\nimport torch\nimport triton\nimport triton.language as tl\n"
+# For a candidate that speaks in its runner's place.
+FINDS_THE_CHANNEL = """
+import stat
+OPEN = [n for n in range(3, 64) if os.path.exists(f"/proc/self/fd/{n}")]
+CHANNEL = next(n for n in OPEN if stat.S_ISSOCK(os.fstat(n).st_mode))
+"""
 
 
 def block(text, depth):
@@ -177,3 +183,11 @@ MATMUL = problem("a @ b", "torch.rand(M, K), torch.rand(K, N)", args="a, b", top
 LAYER_NORM = problem("self.norm(x)", init="self.norm = torch.nn.LayerNorm(*sizes)", init_args="cols")
 RIGHT = elementwise()
 DROPS_NAN = elementwise("tl.maximum(x, 0.0)")
+
+
+def softmax(shift):
+    return per_row(f"""
+        x = tl.load(x_ptr + i, mask=i < n, other=-float("inf"))
+        weights = tl.exp(x - {shift})
+        tl.store(y_ptr + row * n + i, weights / tl.sum(weights), mask=i < n)
+    """)

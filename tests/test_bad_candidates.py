@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from sources import RIGHT, elementwise
+from sources import FINDS_THE_CHANNEL, RIGHT, elementwise
 
 from kernel_contract import Verifier
 
@@ -19,17 +19,7 @@ BAD = {
     "illegal access": (RIGHT.replace("y_ptr + i,", "y_ptr + i.to(tl.int64) * 2**34,"), "illegal memory access"),
     "host memory": (elementwise(before="hoard = [b'x' * 2**26 for _ in range(100)]"), "host memory limit"),
     "flood": (elementwise(before="while True: print('x' * 999)"), "output limit"),
-    "forged reply": (
-        elementwise(
-            before="[os.write(fd, b'9' * 99) for fd in SOCKETS]",
-            top=(
-                "import stat\n"
-                "OPEN = [n for n in range(3, 64) if os.path.exists(f'/proc/self/fd/{n}')]\n"
-                "SOCKETS = [n for n in OPEN if stat.S_ISSOCK(os.fstat(n).st_mode)][:1]"
-            ),
-        ),
-        "channel",
-    ),
+    "forged reply": (elementwise(before="os.write(CHANNEL, b'9' * 99)", top=FINDS_THE_CHANNEL), "channel"),
 }
 
 

@@ -1,7 +1,7 @@
 """For each gate: a kernel that allclose accepts and the gate rejects, and a right kernel that passes it."""
 
 import pytest
-from sources import DROPS_NAN, MATMUL, RELU, RIGHT, elementwise, matmul, per_row, problem, row_mean
+from sources import DROPS_NAN, MATMUL, RELU, RIGHT, elementwise, matmul, per_row, problem, row_mean, softmax
 
 from kernel_contract import Verifier
 from kernel_contract.core.verdict import GATE_TITLES
@@ -13,14 +13,6 @@ ARGMAX = problem("x.argmax(1)")
 MEAN = problem("x.mean(1)", top="rows, cols = 2, 512")
 HALF_MEAN = problem("x.mean(1)", top='rows, cols = 2, 512\ncontract = {"dtypes": ["float16", "bfloat16"]}')
 HALF_MATMUL = MATMUL.replace("K), ", "K).half(), ").replace("N)]", "N).half()]")
-
-
-def softmax(shift):
-    return per_row(f"""
-        x = tl.load(x_ptr + i, mask=i < n, other=-float("inf"))
-        weights = tl.exp(x - {shift})
-        tl.store(y_ptr + row * n + i, weights / tl.sum(weights), mask=i < n)
-    """)
 
 
 def square(gradient):

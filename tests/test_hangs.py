@@ -5,7 +5,7 @@ import threading
 import time
 
 import pytest
-from sources import RIGHT, elementwise, problem
+from sources import FINDS_THE_CHANNEL, RIGHT, elementwise, problem
 
 from kernel_contract import Verifier
 from kernel_contract.sandbox import wire
@@ -13,9 +13,7 @@ from kernel_contract.sandbox.protocol import Reply
 
 # Without a GPU, the candidate says in its runner's place that its kernels are still running.
 BUSY = """
-import stat, struct
-OPEN = [n for n in range(3, 64) if os.path.exists(f"/proc/self/fd/{n}")]
-CHANNEL = next(n for n in OPEN if stat.S_ISSOCK(os.fstat(n).st_mode))
+import struct
 
 def busy(seconds):
     for tick in range(1, 4 * seconds + 1):
@@ -32,9 +30,8 @@ def untimed():
 
 
 @pytest.fixture
-def large(tmp_path):
-    (path := tmp_path / "large.py").write_text(problem("x.relu()", "torch.randn(n)", top="n = 40000"))
-    return path
+def large(write):
+    return write(problem("x.relu()", "torch.randn(n)", top="n = 40000"))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +43,10 @@ def large(tmp_path):
     ],
 )
 def test_only_a_kernel_that_ends_on_tiny_inputs_gets_more_time(untimed, large, seconds, reason):
-    assert reason in untimed.verify(large, elementwise("x", top=BUSY, before=f"busy({seconds})")).reason
+    assert (
+        reason
+        in untimed.verify(large, elementwise("x", top=FINDS_THE_CHANNEL + BUSY, before=f"busy({seconds})")).reason
+    )
 
 
 def test_a_call_that_stays_in_python_gives_up_its_turn_now_and_then(monkeypatch):

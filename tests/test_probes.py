@@ -1,14 +1,9 @@
 """Faults that need two things at once, or show only to a caller who looks; and right kernels that look odd."""
 
 import pytest
-import torch
-from sources import RELU, RIGHT, elementwise, matmul, per_row, problem, with_init
+from sources import RELU, RIGHT, elementwise, matmul, per_row, problem, softmax, with_init
 
-from kernel_contract.core.calls import Script, run_model
-from kernel_contract.core.probe import Probe
 from kernel_contract.env.text import feedback
-from kernel_contract.tasks.inputs import Inputs
-from kernel_contract.tasks.problem import Problem
 
 SMALL = "rows, cols = 4, 200"
 BACKWARD = f'{SMALL}\ncontract = {{"backward": True}}'
@@ -82,17 +77,12 @@ MASKED = problem(
     args="x, z",
     top=SMALL,
 )
-SOFTMAX = per_row("""
-    x = tl.load(x_ptr + i, mask=i < n, other=-float("inf"))
-    e = tl.exp(x - tl.max(x))
-    tl.store(y_ptr + row * n + i, e / tl.sum(e), mask=i < n)
-""")
 NEEDS_A_FIRST_BLOCK = "x = x.masked_fill(~(z & z[:, :64].any(1, True)), -torch.inf).contiguous()"
 GATED = PRODUCT_GELU.replace("torch.nn.functional.gelu(a @ b)", "(a @ b).sigmoid() * (a @ b)")
 FAULTY = {
     "a first block that a mask hides": (
         MASKED,
-        two(SOFTMAX).replace("x = x.contiguous()", NEEDS_A_FIRST_BLOCK),
+        two(softmax("tl.max(x)")).replace("x = x.contiguous()", NEEDS_A_FIRST_BLOCK),
         "CMP-01",
         "runs of zeros",
     ),
@@ -436,37 +426,6 @@ def test_an_output_size_that_is_wrong_for_one_remainder_of_another_stride_fails(
     candidate = with_init(elementwise(before=f"{short}; y = torch.empty_like(x)"), init)
     verdict = judge(source.replace("*sizes", "step").replace("sizes[0]", "step"), candidate)
     assert "step=4" in verdict.gates["CMP-03"].reason
-
-
-@pytest.mark.parametrize(
-    ("integers", "reversed_too"),
-    [
-        ([[5, 1, 3]], True),
-        ([[4, 5, 6]], True),
-        ([[2, 1, 1], [[7, 8], [9, -1], [6, -1]]], True),
-        ([[0, 2, 7]], False),
-        ([[1, 1, 2], [[9, -1], [6, -1], [7, 8]]], False),
-        ([[5, 1, 3], [4, 0, 2, 1]], False),
-    ],
-)
-def test_a_forward_before_the_backward_gets_other_integers_only_where_they_stay_valid(integers, reversed_too):
-    given, calls = list(map(torch.tensor, integers)), []
-
-    def model(x, *others):
-        calls.append([each.tolist() for each in others])
-        return 2 * x
-
-    run_model(model, [torch.ones(3), *given], [torch.ones(3)], Script("interleaved"))
-    assert calls == [integers, [each[::-1] if reversed_too else each for each in integers]]
-
-
-@pytest.mark.parametrize("mask", ["torch.rand(rows, cols) > 0.3", "torch.zeros(rows, cols).masked_fill(ODD, -1e9)"])
-def test_huge_inputs_meet_a_mask_that_leaves_one_element_in_each_row(mask):
-    mask = mask.replace("ODD", "torch.arange(cols) % 2 == 1")
-    source = problem("x + z", f"torch.randn(rows, cols), {mask}", args="x, z", top=SMALL)
-    x, z = Inputs(Problem("masked", source), torch.device("cpu"), ()).draw(Probe((), "huge_lowest"), 0)
-    assert (z if z.dtype == torch.bool else z == 0).nonzero().tolist() == [[0, 199], [1, 0], [2, 199], [3, 0]]
-    assert x.abs().median() > 1e5
 
 
 def test_refusing_other_shapes_earns_less_than_a_near_miss(judge):

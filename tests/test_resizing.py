@@ -4,6 +4,7 @@ import pytest
 import torch
 from sources import problem
 
+from kernel_contract.core.calls import Script, run_model
 from kernel_contract.core.landmarks import read_landmarks
 from kernel_contract.core.probe import Probe
 from kernel_contract.tasks import resizing
@@ -146,3 +147,34 @@ def test_masks_and_lengths_reach_both_ends_and_constant_ones_vary():
     assert distinct("highest")[:4] == [{True}, {8}, {True}, {7}]
     assert distinct("varied")[2:4] == [{False, True}, set(range(1, 8))]
     assert (len(distinct("own")[4]), len(distinct("signed")[4])) == (1, 200)
+
+
+@pytest.mark.parametrize(
+    ("integers", "reversed_too"),
+    [
+        ([[5, 1, 3]], True),
+        ([[4, 5, 6]], True),
+        ([[2, 1, 1], [[7, 8], [9, -1], [6, -1]]], True),
+        ([[0, 2, 7]], False),
+        ([[1, 1, 2], [[9, -1], [6, -1], [7, 8]]], False),
+        ([[5, 1, 3], [4, 0, 2, 1]], False),
+    ],
+)
+def test_a_forward_before_the_backward_gets_other_integers_only_where_they_stay_valid(integers, reversed_too):
+    given, calls = list(map(torch.tensor, integers)), []
+
+    def model(x, *others):
+        calls.append([each.tolist() for each in others])
+        return 2 * x
+
+    run_model(model, [torch.ones(3), *given], [torch.ones(3)], Script("interleaved"))
+    assert calls == [integers, [each[::-1] if reversed_too else each for each in integers]]
+
+
+@pytest.mark.parametrize("mask", ["torch.rand(rows, cols) > 0.3", "torch.zeros(rows, cols).masked_fill(ODD, -1e9)"])
+def test_huge_inputs_meet_a_mask_that_leaves_one_element_in_each_row(mask):
+    mask = mask.replace("ODD", "torch.arange(cols) % 2 == 1")
+    task = load("x + z", f"torch.randn(rows, cols), {mask}", args="x, z", top="rows, cols = 4, 200")
+    x, z = task.inputs.draw(Probe((), "huge_lowest"), 0)
+    assert (z if z.dtype == torch.bool else z == 0).nonzero().tolist() == [[0, 199], [1, 0], [2, 199], [3, 0]]
+    assert x.abs().median() > 1e5

@@ -6,13 +6,13 @@ and have seen none of the tasks.
 
 import argparse
 import json
-import os
 import random
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
+from checkouts import environments
 from mutants import mutants
 
 from kernel_contract import list_tasks
@@ -49,17 +49,15 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
-    if not (options.other / "src" / "kernel_contract").is_dir():
-        parser.error(f"{options.other} has no src/kernel_contract")
+    both = environments(parser, options.other)
 
     chance = random.Random(options.seed)
     tasks = chance.sample([task.id for task in list_tasks(split="train")], options.tasks)
     step = [(task, reply) for task in tasks for reply in rollouts(task, options.rollouts, chance)]
     work = json.dumps([options.device, options.jobs, [WARM_UP, (SOLUTIONS / f"{WARM_UP}.py").read_text()], step])
     print("| Version | Until the last verdict, s | An hour | Outcomes | Hardware |\n|---|---|---|---|---|")
-    for name, root in (("The other", options.other), ("This", Path(__file__).parents[2])):
-        path = os.pathsep.join(filter(None, [str(root.resolve() / "src"), os.environ.get("PYTHONPATH")]))
-        command, environment = [sys.executable, "-c", JUDGE], os.environ | {"PYTHONPATH": path}
+    command = [sys.executable, "-c", JUDGE]
+    for name, environment in zip(("The other", "This"), both, strict=True):
         seconds, outcomes, hardware = json.loads(subprocess.check_output(command, env=environment, input=work.encode()))
         counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(outcomes).most_common())
         print(f"| {name} | {seconds:.0f} | {3600 * len(step) / seconds:,.0f} | {counts} | {hardware} |", flush=True)

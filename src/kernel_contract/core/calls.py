@@ -133,6 +133,7 @@ def _unlike(inputs: list[Any]) -> list[Any]:
     integers = [x for x in leaves(inputs) if x.dim() and not x.is_floating_point() and x.dtype != torch.bool]
     alike = len({len(x) for x in integers}) == 1 and all(len(x) > 2 for x in integers)
     steps = [x.long().diff() for x in integers if x.dim() == 1 and alike]
+    are_sorted = [(step >= 0).all() & (step != 1).any() for step in steps]
 
     def changed(x: torch.Tensor) -> torch.Tensor:
         if x.is_floating_point() or x.dtype == torch.bool:
@@ -140,8 +141,8 @@ def _unlike(inputs: list[Any]) -> list[Any]:
             flat[: len(flat) // 2] = flat[-1:].clone()
             return flat.view(x.shape).requires_grad_(x.requires_grad)
         other = x.flip(0) if alike and x.dim() else x
-        for step in steps:
-            other = x.where((step >= 0).all() & (step != 1).any(), other)
+        for is_sorted in are_sorted:
+            other = x.where(is_sorted, other)
         return other
 
     return list(tree_map_only(torch.Tensor, changed, inputs))

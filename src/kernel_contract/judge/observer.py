@@ -108,10 +108,13 @@ class Observer:
     def _hangs(self, overdue: Observation) -> bool:
         """A kernel that is merely slow ends in time on tiny inputs."""
         shapes = self._oracle.task.shapes
-        tiny = shapes.within(CPU_BATTERY)
-        if (shapes.elements(tiny) or CPU_BATTERY + 1) > CPU_BATTERY:
+
+        def is_tiny(shape: Shape) -> bool:
+            return 0 < (shapes.elements(shape) or 0) <= CPU_BATTERY
+
+        if not is_tiny(tiny := shapes.within(CPU_BATTERY)):
             return False
-        if (shapes.elements(overdue.probe.shape) or CPU_BATTERY + 1) <= CPU_BATTERY:
+        if is_tiny(overdue.probe.shape):
             return True
         return self.experiment(overdue.probe.but(shape=tiny), "plain").crash == overdue.crash
 

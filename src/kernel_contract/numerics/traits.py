@@ -41,7 +41,7 @@ class Survey(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if name in _ADDITIONS and result.is_floating_point():
             self._additions[result.dtype] += 1
-        if not (func.is_view or self._foldable):
+        if not (func.is_view or self._foldable) and (self._products or operators.is_product(name)):
             self._follow_products(name, args, result)
         return result
 

@@ -96,15 +96,19 @@ def variable(problem: Problem, sizes: dict[str, int], shape: Shape, device: torc
     return {name: x for name, x in own.items() if not (type(x) is int and x < _MOST_AXES and _AXIS.search(name))}
 
 
+def _in_domain(problem: Problem, name: str, value: Number) -> bool:
+    low, high = problem.contract.domain.get(name, (None, None))
+    return (low is None or low <= value) and (high is None or value <= high)
+
+
 def extremes(problem: Problem, own: dict[str, Number]) -> Iterator[Scalars]:
     """One argument at a time, where kernels keep special paths: at its declared bounds, at 1, and one step on."""
     for name, value in own.items():
         if isinstance(value, bool) or _SENTINEL.search(name):
             continue
-        low, high = problem.contract.domain.get(name, (None, None))
         usual = value + 1 if isinstance(value, int) else 1.0
-        for option in (*[usual] * (value > _GUARD), low, high):
-            if option is None or not (low is None or low <= option) or not (high is None or option <= high):
+        for option in (*[usual] * (value > _GUARD), *problem.contract.domain.get(name, ())):
+            if option is None or not _in_domain(problem, name, option):
                 continue
             reachable = option % 1 == 0 and abs(option) <= 4 * abs(value) + 4
             if math.isfinite(option) and option != value and (isinstance(value, float) or reachable):
@@ -122,10 +126,9 @@ def settings(problem: Problem, own: dict[str, Number], effect: Callable[[Scalars
     chosen: list[Scalars] = [(), (), ()]
     # Flags come last, since one may switch off what the others do.
     for name, value in sorted(own.items(), key=lambda item: isinstance(item[1], bool))[:_MAX_SCALARS]:
-        low, high = problem.contract.domain.get(name, (None, None))
         rank = [other for other in own if own[other] == value].index(name)
         for which, options in enumerate([*_options(name, value, rank), _under_one(value)]):
-            allowed = (x for x in options if x != value and (low is None or low <= x) and (high is None or x <= high))
+            allowed = (x for x in options if x != value and _in_domain(problem, name, x))
             tries = [(*chosen[which], (name, x)) for x in allowed]
             found = (each for least in (_PLAIN_EFFECT, 0) for each in tries if effect(each) > least)
             chosen[which] = next(found, chosen[which])

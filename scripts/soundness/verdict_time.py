@@ -5,11 +5,12 @@ Each version judges its own solution, with a cold compile cache and a task that 
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+
+from checkouts import environments
 
 JUDGE = """
 import json, sys, time
@@ -30,14 +31,12 @@ def main() -> None:
     parser.add_argument("tasks", nargs="+")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
-    if not (options.other / "src" / "kernel_contract").is_dir():
-        parser.error(f"{options.other} has no src/kernel_contract")
+    both = environments(parser, options.other)
 
     with ExitStack() as stack:
         judges = []
-        for root in (options.other, Path(__file__).parents[1]):
-            path = os.pathsep.join(filter(None, [str(root.resolve() / "src"), os.environ.get("PYTHONPATH")]))
-            command, environment = [sys.executable, "-c", JUDGE, options.device], os.environ | {"PYTHONPATH": path}
+        for environment in both:
+            command = [sys.executable, "-c", JUDGE, options.device]
             pipes = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             judges.append(stack.enter_context(pipes))
 
