@@ -59,6 +59,10 @@ def seed_everything(seed: int) -> None:
     torch.cuda.manual_seed_all(seed)
 
 
+def math_policy() -> tuple[bool, ...]:
+    return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic
+
+
 def set_math_policy(*, tf32_products: bool, tf32_convolutions: bool, repeatable: bool = False) -> None:
     torch.backends.cuda.matmul.allow_tf32 = tf32_products
     torch.backends.cudnn.allow_tf32 = tf32_convolutions

@@ -74,7 +74,10 @@ class Memory:
     def trim(self, *, idle: bool) -> None:
         """Bring the cache within its bounds, oldest first. While at work, the newest oracle keeps its models."""
         excess = sum(oracle.nbytes for oracle in self._oracles.values()) - self._cache_bytes
+        newest = next(reversed(self._oracles.values()), None)
         for key, oracle in list(self._oracles.items()):
+            if idle or oracle is not newest:
+                oracle.shortcuts.replays.clear()
             excess = oracle.shed(excess)
             if (excess > 0 or len(self._oracles) > _MAX_ORACLES) and (idle or len(self._oracles) > 1):
                 excess -= oracle.nbytes

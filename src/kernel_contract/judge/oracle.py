@@ -14,7 +14,7 @@ from kernel_contract.core.held import Part
 from kernel_contract.core.probe import Probe, Scalars, Shape
 from kernel_contract.core.tensors import leaves
 from kernel_contract.judge.case import Case
-from kernel_contract.judge.reference import Arguments, Reference
+from kernel_contract.judge.reference import Arguments, Reference, Shortcuts
 from kernel_contract.numerics.precision import MULTIPLE, Precision
 from kernel_contract.tasks.task import Task
 from kernel_contract.tasks.weights import Weights
@@ -55,6 +55,7 @@ class Oracle:
         self._references: dict[tuple[Shape, str | None, Scalars], Reference] = {}
         self._cases: dict[Probe, Case] = {}
         self._on_host: dict[Hashable, Any] = {}
+        self.shortcuts = Shortcuts()
 
     def derive(self, *labels: object) -> int:
         return int.from_bytes(hashlib.sha256(repr((self._seed, *labels)).encode()).digest()[:7])
@@ -65,6 +66,7 @@ class Oracle:
 
     def forget_cases(self) -> None:
         self._cases.clear()
+        self.shortcuts.replays.clear()
 
     def shed(self, nbytes: int) -> int:
         """Drop the cases that were used longest ago until `nbytes` are free. Gives what is still to be freed."""
@@ -98,7 +100,7 @@ class Oracle:
                 model = task.place(model, probe.dtype)
                 self._models[key] = model, Weights(model, task.study.buffers, self.derive("parameters"))
             precision = Precision(getattr(torch, probe.dtype or "", task.inputs.dtype), self._tf32, self._multiple)
-            made = Reference(task, *self._models[key], precision, task.shapes.elements(shape) or 0)
+            made = Reference(task, *self._models[key], precision, task.shapes.elements(shape) or 0, self.shortcuts)
             self._references[shape, probe.dtype, probe.scalars] = made
         return self._references[shape, probe.dtype, probe.scalars]
 

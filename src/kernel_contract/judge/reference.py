@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.calls import Results, Script, run_model
 from kernel_contract.core.held import held_tensors
 from kernel_contract.core.probe import Parameters
-from kernel_contract.core.tensors import leaves, set_math_policy
+from kernel_contract.core.tensors import leaves, math_policy, set_math_policy
+from kernel_contract.judge.replays import Replays
 from kernel_contract.numerics.exactness import Exactness
 from kernel_contract.numerics.noise import Noise, Widen
 from kernel_contract.numerics.precision import Precision
@@ -31,10 +33,22 @@ class Arguments:
     parameters: Parameters = "own"
 
 
+@dataclass
+class Shortcuts:
+    """What spares a fused reference's long loop, at any shape."""
+
+    replays: Replays = field(default_factory=Replays)
+    names_float32: bool = True
+
+
 class Reference:
-    def __init__(self, task: Task, model: Any, weights: Weights, precision: Precision, elements: int) -> None:
+    def __init__(
+        self, task: Task, model: Any, weights: Weights, precision: Precision, elements: int, shortcuts: Shortcuts
+    ) -> None:
         self.model, self.weights, self.precision, self._task = model, weights, precision, task
-        self._names_float32 = True
+        self._shortcuts = shortcuts
+        pure = not task.study.written and not any(True for _ in held_tensors(model))
+        self._replayable = task.on_gpu and task.problem.contract.fused and pure
         self.wide_dtype = torch.float64 if elements <= FP64_LIMIT else precision.accumulator
 
     @contextmanager
@@ -56,6 +70,12 @@ class Reference:
                 current.update(saved)
 
     def _call(self, given: Arguments) -> Results:
+        if self._replayable and not _get_current_dispatch_mode():
+            return self._shortcuts.replays.call(
+                lambda both: run_model(self.model, both[0], both[1], given.script),
+                [given.inputs, given.cotangents],
+                (self, given.script, math_policy()),
+            )
         results = run_model(self.model, given.inputs, given.cotangents, given.script)
         tensors = leaves(given.inputs)
         return replace(results, written=[tensors[place] for place in self._task.study.written])
@@ -102,9 +122,10 @@ class Reference:
             for tensor in (*self._task.inputs.rounded(given.inputs), *leaves(cotangents)):
                 noise.blur(tensor)
         widen = Widen(self.wide_dtype)  # It triples the time of many small operators, so it is dropped if idle.
-        with self._holding(given.parameters, self.wide_dtype), widen if self._names_float32 else nullcontext():
+        mode = widen if self._shortcuts.names_float32 else nullcontext()
+        with self._holding(given.parameters, self.wide_dtype), mode:
             results = self._call(replace(given, cotangents=cotangents))
-        self._names_float32 = widen.needed
+        self._shortcuts.names_float32 = widen.needed
         return [noise.blur(y.clone()).contiguous() if noise else y.contiguous() for y in results.tensors]
 
     def trace(self, given: Arguments) -> Exactness:
