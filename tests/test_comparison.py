@@ -90,6 +90,17 @@ def test_an_overflow_inside_the_reference_binds_nobody_and_a_true_one_does():
     assert case.compare([case.given.inputs[0].clamp(max=88).exp().where(case.expected[0].isinf(), case.expected[0])])
 
 
+def test_an_overflow_binds_nobody_where_its_terms_cancel_to_within_their_rounding():
+    halves = task("(x.float().sum(-1) * 30_000).to(x.dtype)", "torch.randn(rows, cols).half()")
+    case = Oracle(halves, 0, tf32=True).draw(Probe())
+    x, terms = case.given.inputs[0].zero_(), torch.linspace(1e4, 3e4, 39)
+    x[0, :79] = torch.cat([terms, -terms, torch.tensor([8])])
+    x[1] = x[0].abs()
+    assert case.expected[0][:2].isinf().all()
+    assert case.compare([torch.tensor([0, torch.inf, 0, 0, 0, 0]).half()]) is None
+    assert case.compare([case.expected[0].nan_to_num()]).index == [1]
+
+
 def test_an_infinite_input_keeps_its_sign():
     case = case_of("2 * x", probe=Probe(poison=Poison("-inf")))
     assert case.compare([case.expected[0].nan_to_num(neginf=torch.nan)]) is None

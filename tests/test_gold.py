@@ -10,6 +10,7 @@ from kernel_contract import KernelContractEnv, gdn_ref, list_tasks, sample_tasks
 from kernel_contract.cli.app import app
 from kernel_contract.core.probe import Poison, Probe
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.numerics.noise import Widen
 from kernel_contract.tasks.catalog import read_task
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
@@ -95,6 +96,14 @@ def test_the_gold_task_notices_forgotten_history_and_allows_rounding():
     assert case.compare([torch.cat([out[:, :128], forgetful], 1)]) is not None
     assert case.compare([(y * 1.005).to(y.dtype) for y in case.expected]) is None
     assert case.compare([*case.expected[:5], case.expected[5] * 1.1]) is not None
+
+
+def test_an_empty_tensor_such_as_checkpointing_makes_does_not_count_as_naming_float32():
+    x = torch.ones(3, dtype=torch.float64)
+    with Widen(torch.float64) as widen:
+        torch.empty(0)
+        assert not widen.needed
+        assert x.float().dtype == torch.float64 and widen.needed
 
 
 def test_in_a_training_step_a_nan_may_reach_the_gradient_of_its_own_row_only():

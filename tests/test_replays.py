@@ -32,6 +32,7 @@ def test_replayed_results_have_the_bits_of_plain_calls():
     assert len(oracle.shortcuts.replays) == 6  # For each shape: the forward, the step, and the step in fp64.
     for probe, found in zip(probes, replayed, strict=True):
         assert all(map(same_bits, found, results(Oracle(task, 0, tf32=True), probe)))
+    assert not oracle.shortcuts.names_float32
     oracle.forget_cases()
     assert not oracle.shortcuts.replays
     assert all(map(same_bits, replayed[0], [results(oracle, probes[0]) for _ in range(4)][-1]))

@@ -218,7 +218,9 @@ class Case:
             return self._first(place, got, lost, "lost_non_finite", "loses a non-finite input on which it depends")
         if gradient:
             return self._first(place, got, non_finite.unwritten(got), "unwritten", "")
-        lost = non_finite.lost_infinities(reference, self.given, place, got, want)
+        lost = non_finite.lost_infinities(
+            reference, self.given, place, got, want, lambda run: self._honest.noisy(run)[place]
+        )
         return self._first(place, got, lost, "lost_non_finite", "is not the infinity that the reference gives")
 
     def _first(

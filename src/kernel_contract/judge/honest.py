@@ -62,7 +62,7 @@ class HonestRuns:
         has_unit_size = any(size == 1 for _, size in self._probe.shape)
         return has_unit_size and self._reference.trace(self._given).products < self._task.traits.products
 
-    def _noisy(self, run: int, *, truncate: bool = False) -> list[torch.Tensor]:
+    def noisy(self, run: int, *, truncate: bool = False) -> list[torch.Tensor]:
         # 16-bit noise in each step would excuse a 16-bit state, so on these probes only the results get any.
         steady = self._probe.values in STEADY
         noise = Noise(
@@ -91,7 +91,7 @@ class HonestRuns:
             if (kind := kinds[self._done]) == "library":
                 results = self._reference.run(self._given, tf32_products=True)
             else:
-                results = self._noisy(max(self._done - tf32, 0), truncate=kind == "truncated")
+                results = self.noisy(max(self._done - tf32, 0), truncate=kind == "truncated")
             for place, honest in enumerate(results):
                 self._widen(place, honest, random=kind == "random")
             del results, honest

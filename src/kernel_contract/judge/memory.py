@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 import torch
 
 from kernel_contract.core.errors import Crowded, TooLarge, Unscorable, about_memory
+from kernel_contract.judge import replays
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.reference import FP64_LIMIT
 from kernel_contract.scheduler.lease import Lease
@@ -31,8 +32,9 @@ class Room:
     def __init__(self, lease: Lease, task: Task, *, light: bool, whole: bool = False) -> None:
         """`light` work seldom needs the oracle at full size. A second attempt takes the `whole` GPU."""
         elements = task.shapes.elements(()) or 0
-        full = _SPARE_BYTES + elements * (_FP64_COST if elements <= FP64_LIMIT and not light else _FP32_COST)
-        reduced = _SPARE_BYTES + _LEAST_COPIES * task.shapes.parameter_bytes
+        spare = _SPARE_BYTES + replays.ROOM_BYTES * task.problem.contract.fused
+        full = spare + elements * (_FP64_COST if elements <= FP64_LIMIT and not light else _FP32_COST)
+        reduced = spare + _LEAST_COPIES * task.shapes.parameter_bytes
         # Whether it is worth doing with less than full size needs.
         self.scarce = task.on_gpu and not whole and full >= 2 * reduced
         full = WHOLE if whole else full

@@ -16,6 +16,9 @@ from kernel_contract.judge.reference import Arguments, Reference
 _CHUNK = 1 << 26
 # One result of the reference, with this finite value in place of the poison.
 Instead = Callable[[float], torch.Tensor]
+# The same result from one of the runs with an honest kernel's noise.
+Noisy = Callable[[int], torch.Tensor]
+_UNLIKE_RUNS = (0, 2)
 
 
 def unwritten(values: torch.Tensor) -> torch.Tensor:
@@ -38,18 +41,23 @@ def _tamed(x: torch.Tensor) -> torch.Tensor:
 
 
 def lost_infinities(
-    reference: Reference, given: Arguments, place: int, got: torch.Tensor, want: torch.Tensor
+    reference: Reference, given: Arguments, place: int, got: torch.Tensor, want: torch.Tensor, noisy: Noisy
 ) -> torch.Tensor:
     """For finite inputs. An overflow inside the reference binds nobody, since a stable form may avoid it.
 
     A mask's infinity is still there in fp64 and for smaller inputs. A result that is too large for its dtype is one
-    that fp64 can hold.
+    that fp64 can hold, and that no honest rounding brings back into range, as it can where large terms cancel.
     """
     faulty = ~want.isfinite() & unwritten(got)
     disputed = want.isinf() & (got != want)
     if not disputed.any() or (oracle := reference.run_wide(given)[place]).shape != want.shape:
         return faulty
-    faulty |= disputed & got.isfinite() & oracle.isfinite() & (oracle.abs() / 2 > torch.finfo(want.dtype).max)
+    largest = torch.finfo(want.dtype).max
+    too_large = disputed & got.isfinite() & oracle.isfinite() & (oracle.abs() / 2 > largest)
+    for run in _UNLIKE_RUNS:
+        if too_large.any() and (honest := noisy(run)).shape == want.shape:
+            too_large &= ~(oracle.abs() - (honest - oracle).abs() <= largest)
+    faulty |= too_large
     disputed &= oracle == want
     if disputed.any():
         tamed = reference.run_wide(replace(given, inputs=tree_map_only(torch.Tensor, _tamed, given.inputs)))[place]

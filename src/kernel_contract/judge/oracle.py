@@ -74,7 +74,7 @@ class Oracle:
             nbytes -= self._cases.pop(next(iter(self._cases))).nbytes
         return nbytes
 
-    def model_key(self, probe: Probe) -> Hashable:
+    def model_key(self, probe: Probe) -> tuple[Hashable, str | None]:
         """Probes with the same constructor arguments share a model, as a user's calls do."""
         arguments = self.task.arguments(probe.shape, self.build_seed, probe.scalars)
         return (probe.shape, probe.scalars) if leaves(arguments) else repr(arguments), probe.dtype
@@ -100,7 +100,8 @@ class Oracle:
                 model = task.place(model, probe.dtype)
                 self._models[key] = model, Weights(model, task.study.buffers, self.derive("parameters"))
             precision = Precision(getattr(torch, probe.dtype or "", task.inputs.dtype), self._tf32, self._multiple)
-            made = Reference(task, *self._models[key], precision, task.shapes.elements(shape) or 0, self.shortcuts)
+            elements = task.shapes.elements(shape) or 0
+            made = Reference(task, *self._models[key], precision, elements, self.shortcuts, alike=key[0])
             self._references[shape, probe.dtype, probe.scalars] = made
         return self._references[shape, probe.dtype, probe.scalars]
 

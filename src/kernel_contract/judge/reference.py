@@ -1,6 +1,6 @@
 """The problem's own model, run at working precision, as the fp64 oracle, or with an honest kernel's noise."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,10 +43,18 @@ class Shortcuts:
 
 class Reference:
     def __init__(
-        self, task: Task, model: Any, weights: Weights, precision: Precision, elements: int, shortcuts: Shortcuts
+        self,
+        task: Task,
+        model: Any,
+        weights: Weights,
+        precision: Precision,
+        elements: int,
+        shortcuts: Shortcuts,
+        alike: Hashable,
     ) -> None:
+        """References that are `alike` have models that differ in dtype at most."""
         self.model, self.weights, self.precision, self._task = model, weights, precision, task
-        self._shortcuts = shortcuts
+        self._shortcuts, self._alike = shortcuts, alike
         pure = not task.study.written and not any(True for _ in held_tensors(model))
         self._replayable = task.on_gpu and task.problem.contract.fused and pure
         self.wide_dtype = torch.float64 if elements <= FP64_LIMIT else precision.accumulator
@@ -74,7 +82,7 @@ class Reference:
             return self._shortcuts.replays.call(
                 lambda both: run_model(self.model, both[0], both[1], given.script),
                 [given.inputs, given.cotangents],
-                (self, given.script, math_policy()),
+                (self._alike, given.script, math_policy()),
             )
         results = run_model(self.model, given.inputs, given.cotangents, given.script)
         tensors = leaves(given.inputs)

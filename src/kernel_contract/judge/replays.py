@@ -1,7 +1,6 @@
 """Replay a reference's calls from CUDA graphs. A loop over tokens is otherwise bound by the host's launches."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
@@ -14,8 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from kernel_contract.core.calls import Results
 from kernel_contract.core.tensors import leaves
 
-_PLAIN_CALLS = 2  # Recording costs more than a call, and most shapes have one probe.
-_MOST_BYTES, _LEAST_BYTES = 2 << 30, 64 << 20  # Of all graphs' arguments and results, and as one graph is counted.
+_MOST_BYTES, _LEAST_BYTES = 3 << 30, 32 << 20  # Of all graphs' arguments and results, and as one graph is counted.
+ROOM_BYTES = 2 * _MOST_BYTES  # With their working memory.
 _side_stream = cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each.
 
 
@@ -40,15 +39,13 @@ class _Graph:
 class Replays:
     def __init__(self) -> None:
         self._graphs = LRUCache[Hashable, _Graph](_MOST_BYTES, getsizeof=lambda graph: graph.nbytes)
-        self._calls = Counter[Hashable]()  # That never waited for the device.
-        self._waiting: set[Hashable] = set()
+        self._waits: dict[Hashable, bool] = {}  # For each call that has been watched, and so has loaded its kernels.
 
     def __len__(self) -> int:
         return len(self._graphs)
 
     def clear(self) -> None:
         self._graphs.clear()
-        self._calls.clear()
 
     def call(self, function: Callable[[Any], Results], arguments: Any, about: Hashable) -> Results:
         """`function` reads no tensor but its arguments, and writes none of them. `about` is all else that it reads."""
@@ -58,9 +55,9 @@ class Replays:
             return function(arguments)
         key = about, str(structure), *((x.shape, x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in flat)
         if key not in self._graphs:
-            if key in self._waiting or self._calls[key] < _PLAIN_CALLS:
+            if self._waits.get(key, True):
                 return self._watched(function, arguments, key)
-            self._graphs[key], self._calls[key] = self._record(function, arguments), 0
+            self._graphs[key] = self._record(function, arguments)
         return self._graphs[key].replay(tensors)
 
     def _watched(self, function: Callable[[Any], Results], arguments: Any, key: Hashable) -> Results:
@@ -72,9 +69,7 @@ class Replays:
                 results = function(arguments)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        if any("called a synchronizing" in str(warning.message) for warning in raised):
-            self._waiting.add(key)
-        self._calls[key] += 1
+        self._waits[key] = self._waits.get(key) or any("called a synchronizing" in str(w.message) for w in raised)
         return results
 
     def _record(self, function: Callable[[Any], Results], arguments: Any) -> _Graph:

@@ -47,7 +47,7 @@ class Widen(TorchDispatchMode):
             kwargs["dtype"], self.needed = self._dtype, True
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not func._schema.is_mutable:
-            self.needed = True
+            self.needed |= bool(result.numel())  # Checkpointing makes an empty one.
             return result if func.is_view else result.to(self._dtype)
         return result
 
