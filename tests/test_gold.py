@@ -93,9 +93,17 @@ def test_the_gold_task_notices_forgotten_history_and_allows_rounding():
     late = [x[:, 128:] for x in tokens]
     forgetful = case.reference.model(*late, torch.zeros_like(state))[0]
     out = case.expected[0]
-    assert case.compare([torch.cat([out[:, :128], forgetful], 1)]) is not None
+    assert case.compare([torch.cat([out[:, :128], forgetful], 1), *case.expected[1:]]) is not None
     assert case.compare([(y * 1.005).to(y.dtype) for y in case.expected]) is None
-    assert case.compare([*case.expected[:5], case.expected[5] * 1.1]) is not None
+    assert case.compare([*case.expected[:5], case.expected[5] * 1.1, *case.expected[6:]]) is not None
+
+
+def test_a_training_steps_output_gradients_do_not_depend_on_the_probes_before():
+    task = Task(Problem("p.py", STEP.replace("x * 3", "x.T * 3")), torch.device("cpu"), "contract")
+    used = Oracle(task, 0, tf32=True)
+    used.case(Probe((), "large"))
+    (later,), (first,) = (each.case(Probe()).given.cotangents for each in (used, Oracle(task, 0, tf32=True)))
+    assert torch.equal(later, first) and later.shape == (512, 8)
 
 
 def test_an_empty_tensor_such_as_checkpointing_makes_does_not_count_as_naming_float32():

@@ -29,7 +29,7 @@ def test_replayed_results_have_the_bits_of_plain_calls():
     probes = [Probe(shape, values) for values in kinds for shape in shapes]
     oracle = Oracle(task, 0, tf32=True)
     replayed = [results(oracle, probe) for probe in probes]
-    assert len(oracle.shortcuts.replays) == 6  # For each shape: the forward, the step, and the step in fp64.
+    assert len(oracle.shortcuts.replays) == 4  # For each shape: the step, and the step in fp64.
     for probe, found in zip(probes, replayed, strict=True):
         assert all(map(same_bits, found, results(Oracle(task, 0, tf32=True), probe)))
     assert not oracle.shortcuts.names_float32

@@ -10,6 +10,7 @@ from sources import MATMUL, MEAN, elementwise, matmul, per_row, problem
 
 from kernel_contract import Verifier
 from kernel_contract.core.probe import Probe
+from kernel_contract.core.tensors import bits
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.numerics.precision import Precision
 from kernel_contract.numerics.tolerance import Deviation, Tolerance, worst_element
@@ -103,6 +104,31 @@ def test_one_bad_element_is_found_at_any_scale_and_shape(rows, cols, exponent, w
     position = int(where * rows * cols)
     values.view(-1)[position] *= 1.001
     assert worst_element(values, centre, tolerance.excess(Deviation.measure(values, centre))) == position
+
+
+@settings(deadline=None, max_examples=200, derandomize=True)
+@given(
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    seed=st.integers(0, 2**32),
+    count=st.sampled_from([1, 5, 700]),
+    steps=st.sampled_from([0, 1, 2, 8, 9, 17]),
+    subnormal=st.booleans(),
+)
+def test_what_is_plainly_within_tolerance_has_no_excess(dtype, seed, count, steps, subnormal):
+    chance, limits = torch.Generator().manual_seed(seed), torch.finfo(dtype)
+    exponents = torch.empty(count).uniform_(np.log2(limits.tiny), np.log2(limits.max) - 4, generator=chance)
+    centre = (exponents.exp2() * (torch.randint(2, (count,), generator=chance) * 2 - 1)).to(dtype)
+    values = (bits(centre) + steps).view(dtype)
+    tolerance = Tolerance(Precision(dtype, allow_tf32=False), subnormal=subnormal)
+    plain = bool(tolerance.plainly_met(values, centre))
+    assert plain or steps > 1
+    assert not plain or tolerance.excess(Deviation.measure(values, centre)) is None
+
+
+@pytest.mark.parametrize(("value", "centre"), [(1, np.inf), (np.inf, np.inf), (np.inf, 1), (np.nan, 1), (1, np.nan)])
+def test_nothing_is_plain_beside_a_value_that_is_not_finite(value, centre):
+    tolerance = Tolerance(Precision(torch.float32, allow_tf32=False))
+    assert not tolerance.plainly_met(torch.tensor([1.0, value]), torch.tensor([1.0, centre]))
 
 
 @pytest.mark.parametrize(("value", "accepted"), [(65504, True), (50000, False), (100, False)])

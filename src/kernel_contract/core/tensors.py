@@ -11,6 +11,10 @@ from torch.utils._pytree import tree_leaves
 # Fills fresh memory, 16 bits at a time: a NaN in every float format, and one that arithmetic never produces.
 POISON = 0x7FFD
 
+# A truth value that the GPU may still be working out. Beside other contexts each wait for it takes a round of time
+# slices, so queue all the work that is known before reading any.
+Flag = bool | torch.Tensor
+
 _CHUNK = 1 << 26
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
@@ -27,15 +31,14 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(bits(first), bits(second))
 
 
-def all_same_bits(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-    """With one wait for the GPU, since beside other contexts each wait takes a round of time slices."""
+def any_bits_differ(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Flag:
     differences = []
     for first, second in pairs:
         if first.is_cuda and first.shape == second.shape:
             differences.append((bits(first) != bits(second)).any())
         elif not same_bits(first, second):
-            return False
-    return not (differences and torch.stack(differences).any())
+            return True
+    return bool(differences) and torch.stack(differences).any()
 
 
 def digest(tensor: torch.Tensor) -> int:
@@ -54,9 +57,10 @@ def leaves(tree: Any) -> list[torch.Tensor]:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    # torch.manual_seed also records a stack trace for each kind of device that is absent.
+    # torch.manual_seed also records a stack trace for each kind of device that is not in use.
     torch.default_generator.manual_seed(seed)
-    torch.cuda.manual_seed_all(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 def math_policy() -> tuple[bool, ...]:

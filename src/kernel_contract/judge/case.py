@@ -13,12 +13,12 @@ import torch
 from kernel_contract.core.calls import Results
 from kernel_contract.core.observation import Mismatch, MismatchKind
 from kernel_contract.core.probe import Probe
-from kernel_contract.core.tensors import digest, leaves, same_bits
+from kernel_contract.core.tensors import Flag, bits, digest, leaves, same_bits
 from kernel_contract.judge import non_finite
 from kernel_contract.judge.honest import HonestRuns, tight_tolerance
 from kernel_contract.judge.open_ties import OpenTies
 from kernel_contract.judge.reference import Arguments, Reference
-from kernel_contract.numerics.tolerance import Deviation, worst_element
+from kernel_contract.numerics.tolerance import Deviation, Tolerance, worst_element
 from kernel_contract.tasks.distributions import INTEGER_VALUED, STEADY, SUBNORMAL, unravel
 from kernel_contract.tasks.task import Task, summarise
 
@@ -78,9 +78,10 @@ class Case:
             return "the reference gives no subnormal result"
         if self.probe.values in STEADY and not self.reference.survey(self.given).carries_in_fp32:
             return "the reference keeps no long-lived state in fp32"
-        chunks = (_computable(chunk) for y in self.expected for chunk in y.view(-1).split(1 << 20))
-        defined = (not chunk.numel() or bool((chunk == chunk).any()) for chunk in chunks)
-        return None if self.probe.poison or any(defined) else "the reference gives no finite result"
+        if self.probe.poison or any(self._finite):
+            return None
+        chunks = (_computable(chunk) for y in self.expected for chunk in y.view(-1).split(_CHUNK))
+        return None if any((chunk == chunk).any() for chunk in chunks) else "the reference gives no finite result"
 
     def reference_repeats(self) -> bool:
         first = list(map(digest, self.expected))
@@ -101,10 +102,20 @@ class Case:
         return any(found.rms > 0.1 * found.rms_scale for found in (Deviation.measure(*pair) for pair in pairs))
 
     def compare(self, outputs: list[torch.Tensor]) -> Mismatch | None:
-        for place, (got, want) in enumerate(zip(outputs, self.expected, strict=True)):
-            if not same_bits(got, want) and (mismatch := self._compare_one(place, _computable(got), _computable(want))):
+        pairs = list(zip(outputs, self.expected, strict=True))
+        settled = [self._plainly_right(got, want) for got, want in pairs]
+        for place, (got, want) in enumerate(pairs):
+            if not settled[place] and (mismatch := self._compare_one(place, _computable(got), _computable(want))):
                 return mismatch
         return None
+
+    def _plainly_right(self, got: torch.Tensor, want: torch.Tensor) -> Flag:
+        may_be_exact = self.probe.values in INTEGER_VALUED or self._task.traits.open_ties
+        if may_be_exact or not want.is_floating_point() or want.element_size() == 1 or not want.numel():
+            return same_bits(got, want)
+        if want.numel() > _CHUNK:  # A pass over it takes longer than a wait.
+            return same_bits(got, want) or self._tight.plainly_met(got, want)
+        return (bits(got) == bits(want)).all() | self._tight.plainly_met(got, want)
 
     def _compare_one(self, place: int, got: torch.Tensor, want: torch.Tensor) -> Mismatch | None:
         if self._task.traits.open_ties:
@@ -115,7 +126,7 @@ class Case:
             return self._first(place, got, got != want, "inexact", "is not the exact result")
         if not want.is_floating_point():
             return self._compare_integers(place, got)
-        if not non_finite.all_finite(want) and (lost := self._compare_non_finite(place, got, want)):
+        if not self._finite[place] and (lost := self._compare_non_finite(place, got, want)):
             return lost
         poison = self.probe.poison
         if poison and self._task.profile != "paper" and not non_finite.all_finite(got):
@@ -123,8 +134,7 @@ class Case:
             # Some of PyTorch's attention kernels take a row of NaN for a dead one.
             if poison.value != "nan" or self._task.traits.attends:
                 got = non_finite.excuse_conventions(poison, got, want, self._instead(place))
-        close = tight_tolerance(self._task, self.probe, self.reference)
-        if close.excess(Deviation.measure(got, self._masked(want))) is None:
+        if self._tight.excess(Deviation.measure(got, self._masked(want))) is None:
             return None
         return self._compare_with_oracle(place, got, want)
 
@@ -148,6 +158,16 @@ class Case:
     def may_be_overflow(self, mismatch: Mismatch) -> bool:
         """Whether a right kernel's softmax could give it, by rounding a huge score."""
         return mismatch.kind == "not_finite" and not self.probe.poison and self._honest.may_overflow
+
+    @cached_property
+    def _tight(self) -> Tolerance:
+        return tight_tolerance(self._task, self.probe, self.reference)
+
+    @cached_property
+    def _finite(self) -> list[bool]:
+        """Whether each expected result is, all through."""
+        flags = [non_finite.all_finite(_computable(y)) for y in self.expected]
+        return list(map(bool, flags))
 
     @cached_property
     def _honest(self) -> HonestRuns:

@@ -120,8 +120,9 @@ class Evaluation:
         self._plan = plan = plan_for(self._observer, self._oracle, self._session.candidate, self._own_call, self._notes)
         if self._needs_kernel:
             winners = {name: at for seen in self._observer.seen.values() for name, at in seen.conduct.winners.items()}
-            to_come = (*self._gating.fixed_probes(plan), *crossed(plan))
-            self._session.precompile(to_come, winners, precompiler.idle_cores())
+            with self._task.off_device():
+                to_come = (*self._gating.fixed_probes(plan), *crossed(plan))
+                self._session.precompile(to_come, winners, precompiler.idle_cores())
             self._credit(own_work.of_right_answer(self._observer, self._oracle, plan))
 
     def probe_at_full_size(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernel_contract.core.probe import Edge
-from kernel_contract.core.tensors import all_same_bits
+from kernel_contract.core.tensors import Flag, any_bits_differ
 from kernel_contract.sandbox.arena import GUARD_FILL, Arena, Layout, Slot
 from kernel_contract.sandbox.process import Runner
 
@@ -100,21 +100,13 @@ class Exchange:
     def inputs(self, placed: Placed, places: tuple[int, ...]) -> list[torch.Tensor]:
         return [self.arena.tensor(slot).contiguous() for slot in placed.slots(places)]
 
-    def inputs_intact(self, placed: Placed, but: tuple[int, ...]) -> bool:
+    def inputs_changed(self, placed: Placed, but: tuple[int, ...]) -> Flag:
         written = placed.slots(but)
-        return all_same_bits((self._stretch(slot), source) for slot, source in placed.sources if slot not in written)
+        return any_bits_differ((self._stretch(slot), source) for slot, source in placed.sources if slot not in written)
 
-    def _guards(self, placed: Placed) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """As they are, and as they should be."""
+    def guards_broken(self, placed: Placed) -> Flag:
         guards = [guard for slot, _ in placed.sources for guard in self.arena.guards(slot)]
-        return [(found := torch.cat(guards), torch.full_like(found, GUARD_FILL))] if guards else []
-
-    def guards_intact(self, placed: Placed) -> bool:
-        return all_same_bits(self._guards(placed))
-
-    def untouched(self, placed: Placed) -> bool:
-        """Both of the above at once."""
-        return all_same_bits([(self._stretch(slot), source) for slot, source in placed.sources] + self._guards(placed))
+        return bool(guards) and (torch.cat(guards) != GUARD_FILL).any()
 
     def close(self) -> None:
         arena, self._arena = self._arena, None

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.probe import Poison
-from kernel_contract.core.tensors import POISON, bits
+from kernel_contract.core.tensors import POISON, Flag, bits
 from kernel_contract.judge.reference import Arguments, Reference
 
 _CHUNK = 1 << 26
@@ -28,8 +28,10 @@ def unwritten(values: torch.Tensor) -> torch.Tensor:
     return bits(values) == sum(POISON << 16 * word for word in range(words))
 
 
-def all_finite(values: torch.Tensor) -> bool:
-    return all(bool(chunk.isfinite().all()) for chunk in values.reshape(-1).split(_CHUNK))
+def all_finite(values: torch.Tensor) -> Flag:
+    if not (values.is_floating_point() and values.numel()):
+        return True
+    return torch.stack([end for chunk in values.reshape(-1).split(_CHUNK) for end in chunk.aminmax()]).isfinite().all()
 
 
 def _tamed(x: torch.Tensor) -> torch.Tensor:

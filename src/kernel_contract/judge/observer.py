@@ -183,9 +183,13 @@ class Observer:
         if missing := model.lacks(case.given.script):
             return Observation(probe, case.summary, mismatch=Mismatch("structure", f"it has no buffer for {missing}"))
         called = self._call(probe, case, model, **options)
+        seen = self._compared(probe, case, model, called)
+        seen.conduct.out_of_bounds |= bool(called.broke_guards)
+        return replace(seen, changed_input=bool(called.changed_input))
+
+    def _compared(self, probe: Probe, case: Case, model: Model, called: Called) -> Observation:
         conduct = called.reply.conduct
-        conduct.out_of_bounds |= called.broke_guards
-        seen = Observation(probe, case.summary, changed_input=called.changed_input, conduct=conduct)
+        seen = Observation(probe, case.summary, conduct=conduct)
         if mismatch := structure_fault(called, case):
             return replace(seen, mismatch=mismatch)
         # A gradient or a buffer has the dtype in which the candidate chose to hold that tensor.

@@ -54,6 +54,7 @@ class Oracle:
         self._models: dict[Hashable, tuple[Any, Weights]] = {}
         self._references: dict[tuple[Shape, str | None, Scalars], Reference] = {}
         self._cases: dict[Probe, Case] = {}
+        self._case_bytes = 0
         self._on_host: dict[Hashable, Any] = {}
         self.shortcuts = Shortcuts()
 
@@ -62,16 +63,18 @@ class Oracle:
 
     @property
     def nbytes(self) -> int:
-        return sum(weights.nbytes for _, weights in self._models.values()) + sum(c.nbytes for c in self._cases.values())
+        return sum(weights.nbytes for _, weights in self._models.values()) + self._case_bytes
 
     def forget_cases(self) -> None:
         self._cases.clear()
+        self._case_bytes = 0
         self.shortcuts.replays.clear()
 
     def shed(self, nbytes: int) -> int:
         """Drop the cases that were used longest ago until `nbytes` are free. Gives what is still to be freed."""
         while nbytes > 0 and self._cases:
-            nbytes -= self._cases.pop(next(iter(self._cases))).nbytes
+            freed = self._cases.pop(next(iter(self._cases))).nbytes
+            nbytes, self._case_bytes = nbytes - freed, self._case_bytes - freed
         return nbytes
 
     def model_key(self, probe: Probe) -> tuple[Hashable, str | None]:
@@ -124,8 +127,9 @@ class Oracle:
             given = Arguments(inputs, [], self.script(probe), probe.parameters)
             if not (probe.backward or self.task.training_step):
                 return given
-            outputs = reference.results(given).outputs
-            return replace(given, cotangents=[torch.randn_like(y) if y.is_floating_point() else None for y in outputs])
+            outputs, device = reference.outputs_like(given), self.task.device
+            cotangents = [torch.randn_like(y, device=device) if y.is_floating_point() else None for y in outputs]
+            return replace(given, cotangents=cotangents)
 
         return Case(self.task, probe, reference, arguments(), arguments, timed=timed)
 
@@ -149,6 +153,7 @@ class Oracle:
             raise Vacuous(reason)
         if case.nbytes <= _MAX_CACHED_CASE_BYTES:
             self._cases[probe] = case
+            self._case_bytes += case.nbytes
         return case
 
     @contextmanager

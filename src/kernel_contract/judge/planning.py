@@ -27,7 +27,8 @@ def plan_for(observer: Observer, oracle: Oracle, candidate: Candidate, own: Obse
     if not task.on_gpu:
         affordable = elements * _BATTERY_PROGRAMS // max(own.conduct.programs, 1)
         budget = min(budget, 1 << max(affordable, 64).bit_length())
-    plan = task.plan(full, budget)
+    with task.off_device():
+        plan = task.plan(full, budget)
     if elements > FP64_LIMIT:
         notes.append("at full size the oracle runs in fp32 without TF32, to fit in memory")
     if not task.training:
@@ -41,7 +42,8 @@ def plan_for(observer: Observer, oracle: Oracle, candidate: Candidate, own: Obse
     conducts = [own.conduct]
     if plan.backward:  # Its kernels have configs and grids of their own.
         conducts.append(observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct)
-    plan = task.guide(plan, read_landmarks(candidate.source), own.conduct.grid_height)
+    with task.off_device():
+        plan = task.guide(plan, read_landmarks(candidate.source), own.conduct.grid_height)
     if not task.on_gpu:
         plan = replace(plan, longer=_interpretable(observer, task, plan.longer, plan))
     tried = (*plan.longer, *plan.vast)

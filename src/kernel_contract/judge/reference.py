@@ -55,6 +55,7 @@ class Reference:
         """References that are `alike` have models that differ in dtype at most."""
         self.model, self.weights, self.precision, self._task = model, weights, precision, task
         self._shortcuts, self._alike = shortcuts, alike
+        self._outputs_like: dict[bool, list[torch.Tensor]] = {}
         pure = not task.study.written and not any(True for _ in held_tensors(model))
         self._replayable = task.on_gpu and task.problem.contract.fused and pure
         self.wide_dtype = torch.float64 if elements <= FP64_LIMIT else precision.accumulator
@@ -103,6 +104,13 @@ class Reference:
     def results(self, given: Arguments, **policy: bool) -> Results:
         with self.prepared(given, **policy) as ready:
             return self._call(ready)
+
+    def outputs_like(self, given: Arguments) -> list[torch.Tensor]:
+        """As meta tensors. Every probe of a training step needs them, so there the first forward serves for all."""
+        mode, task = given.script.evaluating, self._task
+        if mode not in self._outputs_like or task.study.ragged or not task.training_step:
+            self._outputs_like[mode] = [torch.empty_like(y, device="meta") for y in self.results(given).outputs]
+        return self._outputs_like[mode]
 
     def run(self, given: Arguments, **policy: bool) -> list[torch.Tensor]:
         return [y.contiguous() for y in self.results(given, **policy).tensors]

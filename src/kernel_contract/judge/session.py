@@ -1,5 +1,6 @@
 """One candidate's stay in a runner: its models, its share of time, and a new runner after a crash."""
 
+import signal
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
@@ -16,6 +17,7 @@ from kernel_contract.core.held import Part
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.probe import Edge, Probe
 from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
+from kernel_contract.core.tensors import Flag
 from kernel_contract.judge import precompiler
 from kernel_contract.judge.exchange import Exchange, Placed
 from kernel_contract.judge.oracle import Oracle
@@ -61,8 +63,8 @@ class TooLargeToInterpret(Exception):
 class Called:
     reply: Reply
     outputs: list[torch.Tensor]  # Views of the arena, valid until the next request.
-    changed_input: bool
-    broke_guards: bool
+    changed_input: Flag
+    broke_guards: Flag
 
 
 def _has_nvcc() -> bool:
@@ -275,12 +277,11 @@ class Session:
         self.exchange.write(placed)
         reply = self.ask(replace(request, release=release))
         outputs = self.exchange.outputs(placed) + self.exchange.inputs(placed, study.written)
-        if self.exchange.untouched(placed):
-            return Called(reply, outputs, changed_input=False, broke_guards=False)
-        intact = self.exchange.inputs_intact(placed, study.written)
-        return Called(reply, outputs, not intact, not self.exchange.guards_intact(placed))
+        changed = self.exchange.inputs_changed(placed, study.written)
+        return Called(reply, outputs, changed, self.exchange.guards_broken(placed))
 
     def close(self) -> None:
-        with clock("starting and ending runners"):
+        self.runner.signal(signal.SIGKILL)  # No timer need wait while the driver takes its context apart.
+        with self._lease.hold("none"), clock("starting and ending runners"):
             discard(self.runner)
         self.exchange.close()

@@ -145,7 +145,7 @@ class Race:
         layout = Layout(shift)
         cases = []
         for trial in range(self._trial, self._trial + calls):
-            self._heartbeat()  # A training step's draw runs the reference.
+            self._heartbeat()
             cases.append(self._oracle.draw(Probe((), "own", trial=trial), timed=True))
         self._trial += calls
         return cases, self._place(layout, cases), layout.end - shift
@@ -265,12 +265,12 @@ class Race:
 
     def _check(self, case: Case, placed: Placed, orders: list[list[int]]) -> None:
         self._heartbeat()  # Timed runners answer too soon for the wait on them to send one.
-        changed = not self._exchange.inputs_intact(placed, self._oracle.task.study.written)
+        changed = self._exchange.inputs_changed(placed, self._oracle.task.study.written)
         mismatch = case.compare(self._results(placed, orders))
         if not self._hard:
             case.forget()
         elif mismatch and case.may_be_overflow(mismatch):  # The gates have judged this probe, and excused it.
             mismatch = None
         if mismatch or changed:
-            seen = Observation(case.probe, case.summary, mismatch=mismatch, changed_input=changed)
+            seen = Observation(case.probe, case.summary, mismatch=mismatch, changed_input=bool(changed))
             raise TimedFault(seen, counted=not self._hard)

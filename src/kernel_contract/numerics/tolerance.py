@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from kernel_contract.core.tensors import Flag
 from kernel_contract.numerics.precision import Precision
 
 _CHUNK = 1 << 23
 _MIN_TILE, _MAX_TILE = 256, 1 << 20
+_MOST_TILES_ON_HOST = 1 << 15  # There they are judged with no further wait for the GPU.
 # The largest of many errors varies more than their mean square does.
 _PEAK_MARGIN = 2.0
 # Runs that disagree with each other are too few to trust, up to this factor.
@@ -77,8 +79,11 @@ class Deviation:
             peaks.append(pair.view(2, -1, tile).amax(2))
         peak, scale = torch.cat(peaks, dim=1)
         worst, counts = torch.stack(octaves, dim=1)
-        summary = torch.cat([(squares / centre.numel()).sqrt(), worst.amax(0), counts.sum(0)]).cpu()
-        return cls(peak, scale, float(summary[0]), float(summary[1]), *summary[2:].view(2, _OCTAVES))
+        parts = [(squares / centre.numel()).sqrt(), worst.amax(0), counts.sum(0)]
+        parts += [peak, scale] * (len(peak) <= _MOST_TILES_ON_HOST)
+        overall, worst, counts, *tiles = torch.cat(parts).cpu().split(list(map(len, parts)))
+        peak, scale = tiles or (peak, scale)
+        return cls(peak, scale, float(overall[0]), float(overall[1]), worst, counts)
 
     @property
     def lowest_octave(self) -> int:
@@ -112,6 +117,15 @@ class Tolerance:
         self._octave_peak = torch.zeros(_OCTAVES, dtype=torch.float64)
         self._own_scale = own_scale and not subnormal
         self._random_runs: list[float] = []
+
+    def plainly_met(self, values: torch.Tensor, centre: torch.Tensor) -> Flag:
+        """Whether each element is within a few roundings of its own size. Then there is no excess, and none to measure.
+
+        Both have one dtype, in which the difference of such neighbours is exact.
+        """
+        chunks = zip(values.reshape(-1).split(_CHUNK), centre.reshape(-1).split(_CHUNK), strict=True)
+        beyond = [(got - want).abs_().sub_(want.abs(), alpha=self._relative_floor).max() for got, want in chunks]
+        return (torch.stack(beyond) <= 0).all()
 
     def widen(self, honest: Deviation, *, factor: float = 1.0, random: bool = False) -> None:
         relative = (honest.peak / honest.scale).nan_to_num_(0, math.inf)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernel_contract.core.tensors import POISON
+from kernel_contract.core.tensors import POISON, Flag
 from kernel_contract.runner.custom_ops import SeesInside
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -68,9 +68,9 @@ class Allocations(SeesInside):
         inner = fenced.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size]
         return tensor.new_empty(0).set_(inner, 0, tensor.shape, tensor.stride())
 
-    def guards_broken(self) -> bool:
+    def guards_broken(self) -> Flag:
         bands = [band for fenced in self._guarded for band in (fenced[:_GUARD_BYTES], fenced[-_GUARD_BYTES:])]
-        return bool(bands) and bool((torch.cat(bands) != 0x7F).any())
+        return bool(bands) and (torch.cat(bands) != 0x7F).any()
 
     def totals(self) -> list[int]:
         """For each fp32 buffer that was cleared, a checksum that ignores which program took which slot."""

@@ -198,9 +198,7 @@ class Host:
             totals=allocations.totals() if request.repeatable else [],
             kernels=list(launches.kernels)[:1000],
             peak_memory=torch.cuda.max_memory_allocated() - memory_before if self.on_gpu else None,
-            out_of_bounds=launches.out_of_bounds or allocations.guards_broken(),
             reused_storage=self._earlier.reused_by(fresh),
-            changed_earlier_result=self._earlier.changed(),
             # Passing a cotangent on as a gradient is how autograd's own addition works.
             aliases_input=len(fresh) < len(new) and not cotangents,
             subclass=len(plain) < len(outputs),
@@ -211,12 +209,14 @@ class Host:
             torch_ops=share.torch_ops if share else None,
             own_share=share.own_share() if share else None,
         )
+        out_of_bounds, changed = launches.out_of_bounds or allocations.guards_broken(), self._earlier.changed()
         self._earlier.add(fresh)
         with torch.no_grad():
             for output, target in zip(outputs, self._view(request.outputs), strict=False):
                 if output.shape == target.shape:
                     target.copy_(output)
         self._turns.synchronize()
+        conduct.out_of_bounds, conduct.changed_earlier_result = bool(out_of_bounds), bool(changed)
         returned = [Returned(dtype=dtype_name(y.dtype), shape=list(y.shape)) for y in outputs[:1000]]
         return Reply(outline=[entry[:200] for entry in results.outline[:1000]], returned=returned, conduct=conduct)
 

@@ -5,7 +5,7 @@ from collections import deque
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from kernel_contract.core.tensors import all_same_bits
+from kernel_contract.core.tensors import Flag, any_bits_differ
 
 _MAX_KEPT_BYTES = 64 << 20
 
@@ -32,8 +32,8 @@ class EarlierResults:
         self._places = [(storage, place) for storage, place in self._places if not storage.expired()]
         return any(overlap(span(output), place) for output in outputs for _, place in self._places)
 
-    def changed(self) -> bool:
-        return not all_same_bits(self._kept)
+    def changed(self) -> Flag:
+        return any_bits_differ(self._kept)
 
     def add(self, outputs: list[torch.Tensor]) -> None:
         for output in outputs:

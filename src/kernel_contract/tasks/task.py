@@ -45,16 +45,17 @@ class Task:
         profile: Profile,
         off_device: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        """`off_device` is entered while a model is built on the host."""
-        self._off_device = off_device
+        """`off_device` is entered for long work on the host, which no timer should wait for."""
+        self.off_device = off_device
         self.problem, self.device, self.profile = problem, device, profile
         self.on_gpu = device.type == "cuda"
         self.battery = GPU_BATTERY if self.on_gpu else CPU_BATTERY
         self.training = True
         self.plan = cache(self._plan)
         try:
-            self.shapes = Shapes(problem)
-            self.modest = self.shapes.within(self.battery)
+            with off_device():
+                self.shapes = Shapes(problem)
+                self.modest = self.shapes.within(self.battery)
             if not self.on_gpu and (self.shapes.elements(self.modest) or 0) > CPU_MOST:
                 raise TooLarge("the problem is too large for the CPU path, and its sizes cannot be reduced")
             self.inputs = Inputs(problem, device, self.modest)
@@ -85,7 +86,7 @@ class Task:
     def build_on_host(self, shape: Shape, seed: int, changes: Scalars = ()) -> Any:
         args, kwargs = self.arguments(shape, seed, changes)
         seed_everything(seed)
-        with self._off_device():
+        with self.off_device():
             return self.problem.module(shape).Model(*args, **kwargs)
 
     def place(self, model: Any, dtype: str | None) -> Any:
