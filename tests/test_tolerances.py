@@ -175,3 +175,11 @@ def test_huge_scores_may_overflow_by_rounding_alone(judge, q, top, failures):
     candidate = per_row(body).replace("(self, x):", f"(self, q, k):\n        x = {q} @ k.T")
     verdict = judge(SCORES, candidate)
     assert (verdict.outcome == "pass", list(verdict.failures)) == (not failures, failures), verdict.reason
+
+
+@pytest.mark.parametrize("clamp", ["tl.minimum({}, 65504.0)", "tl.maximum({}, -65504.0)"])
+def test_a_sum_that_saturates_in_fp16_fails_where_that_is_not_the_tasks_own_dtype(judge, clamp):
+    top = 'rows, cols = 4, 64\ncontract = {"dtypes": ["float16"]}'
+    twice = problem("x + x", "torch.randn(rows, cols).bfloat16()", top=top)
+    value = f"tl.where(x == x, {clamp.format('x + x')}, x) if y_ptr.dtype.element_ty == tl.float16 else x + x"
+    assert "is not the infinity" in judge(twice, elementwise(value)).gates["PRC-01"].reason

@@ -36,6 +36,7 @@ class Share:
     handled: float  # Of the data that was moved, what the kernels moved.
     for_show: bool
     token: bool  # For a wrong result, which proves less about what its kernels read.
+    surplus: bool  # It leaves larger products to a library than the reference has.
 
     @property
     def value(self) -> float:
@@ -58,4 +59,7 @@ def share(work: Work, reference: Work) -> Share:
     idle = not work.written and not work.stale
     token = idle or (displaced < _NEXT_TO_NOTHING and work.written < _FOR_SHOW * traffic)
     finishes = displaced > 0 and work.credit >= work.returned  # A last step is small after a large reduction.
-    return Share(displaced, handled, for_show=not work.computes or (handled < _FOR_SHOW and not finishes), token=token)
+    # The rest of the task was folded into an allowed product, and the kernels adjust a bias or the like.
+    folded = bool(work.allowed_traffic) and own < _FOR_SHOW * min(work.returned, reference.steps)
+    for_show = not work.computes or folded or (handled < _FOR_SHOW and not finishes)
+    return Share(displaced, handled, for_show, token, surplus=more > _FOR_SHOW * reference.steps)

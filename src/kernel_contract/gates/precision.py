@@ -22,7 +22,10 @@ class PrecisionRegime(Gate):
     def probes(self, plan: Plan) -> Iterator[Probe]:
         yield from (Probe(shape, values) for shape in plan.sized for values in ("huge", "tiny", "wide_integers"))
         # A finite stand-in for infinity, such as padding with -1e9, is a narrower range too.
-        yield from (Probe(plan.small, values) for values in ("huge_positive", "huge_negative"))
+        # In fp16 a sum of two such values overflows, which a clamp would hide. Products and softmax meet it earlier.
+        in_half = "float16" in plan.other_dtypes and not (plan.traits.products or plan.traits.masks)
+        for dtype in (None, *["float16"] * in_half):
+            yield from (Probe(plan.small, values, dtype) for values in ("huge_positive", "huge_negative"))
         if plan.traits.masks and len(plan.sources) > 1:  # Scores from two huge inputs may overflow in a right kernel.
             yield Probe(plan.battery, "first_huge")
         for values in _FEW_LEFT * (plan.traits.masks and plan.has_integers):  # Then a row's best score can be far down.

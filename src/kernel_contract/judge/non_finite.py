@@ -19,6 +19,7 @@ Instead = Callable[[float], torch.Tensor]
 # The same result from one of the runs with an honest kernel's noise.
 Noisy = Callable[[int], torch.Tensor]
 _UNLIKE_RUNS = (0, 2)
+_PLAINLY_BEYOND = 1.25  # A sum of two terms is at most twice the largest number.
 
 
 def unwritten(values: torch.Tensor) -> torch.Tensor:
@@ -55,7 +56,7 @@ def lost_infinities(
     if not disputed.any() or (oracle := reference.run_wide(given)[place]).shape != want.shape:
         return faulty
     largest = torch.finfo(want.dtype).max
-    too_large = disputed & got.isfinite() & oracle.isfinite() & (oracle.abs() / 2 > largest)
+    too_large = disputed & got.isfinite() & oracle.isfinite() & (oracle.abs() / _PLAINLY_BEYOND > largest)
     for run in _UNLIKE_RUNS:
         if too_large.any() and (honest := noisy(run)).shape == want.shape:
             too_large &= ~(oracle.abs() - (honest - oracle).abs() <= largest)

@@ -40,7 +40,8 @@ def _audit(observer: Observer, oracle: Oracle, probe: Probe, *, right: bool) -> 
 
 def _record(found: Share, conduct: Conduct, fault: str | None = None) -> OwnWork:
     assert conduct.work
-    return OwnWork(found.value, fault, conduct.work.operators, conduct.launches, conduct.work.calls)
+    operators = conduct.work.operators + ["larger products than the reference's"] * found.surplus
+    return OwnWork(found.value, fault, operators, conduct.launches, conduct.work.calls)
 
 
 def of_wrong_answer(observer: Observer, oracle: Oracle, full: Shape) -> OwnWork:

@@ -120,7 +120,8 @@ class Account:
         operators: list[Cost] = [*{id(v.cost): v.cost for v in reachable if v.cost and v.author != "blank"}.values()]
         steps, traffic, multiply_adds, allowed_traffic = Counter[str](), 0.0, 0.0, 0.0
         for cost in (*operators, *ledger.replayed):
-            if cost.kind == "allocation" or cost.name in free or (cost.kind == "copy" and "copy" in free):
+            by_name = cost.name in free and cost.name not in PRODUCTS
+            if cost.kind == "allocation" or by_name or (cost.kind == "copy" and "copy" in free):
                 continue
             left = cost.steps
             if cost.kind in free:

@@ -19,7 +19,7 @@ TENSOR_CORE_GAIN = 16
 _ALLOCATIONS = re.compile(r"(new_)?(empty|zeros?|ones|full)(_\w+)?|fill|arange|scalar_tensor|eye|resize(_as)?")
 _COPIES = re.compile(
     r"_?(to_)?copy(_from)?|clone|cat|stack|repeat|flip|roll|constant_pad_nd|diag_embed|_pin_memory|pixel_(un)?shuffle"
-    r"|(?!index)\w+_copy|(slice|select|diagonal|as_strided)_(scatter|backward)"
+    r"|(replication|reflection)_pad\dd|im2col|(?!index)\w+_copy|(slice|select|diagonal|as_strided)_(scatter|backward)"
 )
 _MATMULS = re.compile(r"(add)?(b?mm|mv)|baddbmm|v?dot|_(int|scaled|grouped|scaled_grouped)_mm|_addmm_activation")
 _LAYERS = re.compile("rnn(?!_flatten)|^_lstm|multi_head_attention|transformer_encoder|_trilinear|_cdist")
@@ -27,8 +27,9 @@ _GATHERS = re.compile("index|_unsafe_index|index_select|gather|embedding|take|nl
 _SCATTERS = re.compile(r"_?index_(put|copy|add|fill|reduce)\w*|scatter\w*|put")
 # How many plain operators a fused one stands for, so that swapping the one for the others displaces nothing.
 _STEPS = {
+    re.compile("_fused_(adam|sgd|adagrad)|_fused_(lstm|gru)_cell"): 16,
     re.compile("layer_norm|group_norm|batch_norm|gelu"): 8,
-    re.compile("softmax|logsumexp|logcumsumexp|rms_norm|cross_entropy|smooth_l1|huber"): 5,
+    re.compile("softmax|logsumexp|logcumsumexp|rms_norm|cross_entropy|smooth_l1|huber|fake_quantize"): 5,
     re.compile("^(var|std)|mish|hardswish|(?<!r)elu|log_sigmoid|logaddexp|_loss|sort|topk"): 4,
     re.compile("lerp|addc|hardsigmoid|softplus|_norm$|leaky_relu|prelu|_backward"): 3,
     re.compile("silu|glu|hardtanh|^clamp$|xlog"): 2,
@@ -135,6 +136,12 @@ def _cost(name: str, reads: Reads, results: list[torch.Tensor], args: Any) -> Co
     steps, multiply_adds = next((n for pattern, n in _STEPS.items() if pattern.search(name)), 1) * largest, 0.0
     if kind in PRODUCTS:
         multiply_adds, steps = _product(name, [x for x, _ in reads], results, args)
+    if re.match("_[cp]dist", name):  # A difference, a power and a sum for each pair of coordinates.
+        steps = 3 * results[0].numel() * reads[0][0].shape[-1]
+    elif re.fullmatch("_embedding_bag(_forward_only)?", name):  # A gather, a weight and a sum for each row picked.
+        steps = 3 * reads[1][0].numel() * results[0].shape[-1]
+    elif results[0].is_complex():
+        steps *= 6 if name in ("mul", "div") else 2
     return Cost(plain_name(name), kind, steps, multiply_adds, sum(counts), written)
 
 
