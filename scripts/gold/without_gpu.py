@@ -15,7 +15,7 @@ from kernel_contract.runner.launches import Launches
 
 
 def as_if_on_gpu() -> AbstractContextManager[Any]:
-    return FakeCuda("kernel_contract.gdn_ref.checks")
+    return FakeCuda(lambda frame: frame.f_globals.get("__name__") == "kernel_contract.gdn_ref.checks")
 
 
 def interpret() -> Launches:

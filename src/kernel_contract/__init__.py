@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kernel_contract.core.verdict import Verdict
     from kernel_contract.env.contract_env import KernelContractEnv
     from kernel_contract.env.wandb_wrapper import LogToWandb
+    from kernel_contract.functions.public import assert_contract, check_function, counterexample_tensors
     from kernel_contract.runs.folder import read_run
     from kernel_contract.serving.client import RemoteVerifier
     from kernel_contract.tasks.catalog import list_tasks, sample_tasks
@@ -25,6 +26,9 @@ __all__ = [
     "Verdict",
     "Verifier",
     "WandbLog",
+    "assert_contract",
+    "check_function",
+    "counterexample_tensors",
     "list_tasks",
     "read_run",
     "sample_tasks",
@@ -39,6 +43,9 @@ _HOMES = {
     "Verdict": "core.verdict",
     "Verifier": "verifier.public",
     "WandbLog": "tracking.wandb_log",
+    "assert_contract": "functions.public",
+    "check_function": "functions.public",
+    "counterexample_tensors": "functions.public",
     "list_tasks": "tasks.catalog",
     "read_run": "runs.folder",
     "sample_tasks": "tasks.catalog",

@@ -13,7 +13,7 @@ from verifiers.v1.harnesses.null import NullHarness
 
 from kernel_contract.tracking.breakdown import breakdown
 from kernel_contract.trainers.dataset import training_rows
-from kernel_contract.trainers.judging import as_task, judge, shared_verifier
+from kernel_contract.trainers.judging import judge, shared_verifier
 
 __all__ = ["ChatHarness", "KernelContractTaskset"]
 # The event loop's own threads are few, and the library needs them.
@@ -36,7 +36,7 @@ class KernelTaskConfig(vf.TaskConfig):
 class KernelTask(vf.Task[KernelData, vf.State, KernelTaskConfig]):
     @vf.reward
     async def contract(self, trace: vf.Trace) -> float:
-        arguments = shared_verifier(self.config.verifier), [as_task(self.data.reference)], [trace.last_reply]
+        arguments = shared_verifier(self.config.verifier), [self.data.reference], [trace.last_reply]
         (verdict,) = await asyncio.get_running_loop().run_in_executor(_waiting, judge, *arguments)
         trace.record_metrics(breakdown([verdict]))
         if verdict.reward is None:  # The rollout then has an error and no reward, which is the library's mask.

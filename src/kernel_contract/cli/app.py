@@ -7,10 +7,20 @@ from typing import Annotated, Any
 import typer
 
 from kernel_contract.cli import demonstration, export, reports, run, score, serve, tasks
-from kernel_contract.cli.display import new_console, show
-from kernel_contract.cli.options import AsJson, Device, exit_for, fail, new_verifier, read_reply, with_judging_options
+from kernel_contract.cli.display import new_console
+from kernel_contract.cli.options import (
+    AsJson,
+    Device,
+    clear_errors,
+    exit_for,
+    fail,
+    new_verifier,
+    read_reply,
+    with_judging_options,
+)
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.jobs import Doctor
+from kernel_contract.reporting.terminal import show
 from kernel_contract.sandbox.confine import LAYERS, missing_essentials
 
 app = typer.Typer(
@@ -24,10 +34,13 @@ app = typer.Typer(
 @app.command()
 @with_judging_options
 def verify(
-    task: Annotated[str, typer.Argument(help="A built-in id, or a KernelBench-style problem file.")],
-    candidate: Annotated[Path, typer.Argument(help="A Python file, or a model's raw reply.")],
+    task: Annotated[str, typer.Argument(help="A built-in id, a problem file, or a definition's folder.")],
+    candidate: Annotated[Path, typer.Argument(help="A Python file, a solution's JSON, or a model's raw reply.")],
     seed: Annotated[int | None, typer.Option(help="Fix the inputs. Random by default.")] = None,
     as_json: AsJson = False,
+    counterexample: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the first failed gate's tensors, for torch.load.")
+    ] = None,
     *,
     judging: dict[str, Any],
 ) -> None:
@@ -35,10 +48,16 @@ def verify(
     reply = read_reply(candidate)
     with new_verifier(**judging) as verifier:
         verdict = verifier.verify(task, reply, seed=seed)
-    if as_json:
-        typer.echo(verdict.to_json())
-    else:
-        show(verdict, new_console())
+        if as_json:
+            typer.echo(verdict.to_json())
+        else:
+            show(verdict, new_console())
+        if counterexample and verdict.failures:
+            try:
+                with clear_errors():
+                    counterexample.write_bytes(verifier.desk.reproduce(verdict, task=task))
+            except Unscorable as cause:
+                fail(str(cause))
     raise exit_for(verdict)
 
 

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from kernel_contract.cli.display import new_console, show
+from kernel_contract.cli.display import new_console
 from kernel_contract.env.contract_env import KernelContractEnv
+from kernel_contract.reporting.terminal import show
 
 _FOLDER = Path(__file__).parents[1] / "demo"
 

@@ -1,4 +1,4 @@
-"""Verdicts in the terminal. Text from a candidate is never read as markup."""
+"""The terminal, and tables in it. Text from a candidate is never read as markup."""
 
 import io
 import sys
@@ -8,10 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernel_contract.core.errors import shorten
-from kernel_contract.core.verdict import GATE_TITLES, Verdict
 from kernel_contract.reporting import tables
-
-_STYLES = {"pass": "green", "fail": "bold red"}
 
 
 def new_console() -> Console:
@@ -29,35 +26,3 @@ def show_table(table: tables.Table, console: Console) -> None:
             drawn.add_row(*(Text(shorten(tables.text(cell), 100)) for cell in row))
         console.print(f"\n{table.title}", style="bold underline")
         console.print(drawn)
-
-
-def show(verdict: Verdict, console: Console) -> None:
-    if any(gate.status != "not_run" for gate in verdict.gates.values()):
-        table = Table("Gate", "Status", "Reason", box=None, pad_edge=False)
-        table.columns[0].no_wrap = True
-        for name, gate in verdict.gates.items():
-            status = Text(gate.status, _STYLES.get(gate.status, "dim"))
-            table.add_row(f"{name} {GATE_TITLES[name]}", status, Text(gate.reason))
-        console.print(table)
-    for name, gate in verdict.failures.items():
-        if (example := gate.counterexample) and example.index is not None:
-            where = f"{example.output} at {example.index} is {example.got}, and should be {example.expected}"
-            console.print(f"Counterexample for {name}: on {example.inputs}, {where}")
-    if verdict.library_ops:
-        console.print(f"Left to a library: {', '.join(verdict.library_ops)}")
-    for note in verdict.notes:
-        console.print(f"Note: {note}", style="dim")
-    facts = {
-        "reward": "none" if verdict.reward is None else f"{verdict.reward:.3f}",
-        "allclose": {True: "accepts", False: "rejects", None: None}[verdict.loose_pass],
-        "own share": verdict.own_share is not None and f"{verdict.own_share:.0%}",
-        "speedup": verdict.timing and f"{verdict.timing.speedup:.2f}x over {verdict.timing.baseline}",
-        "speed of light": verdict.speed_of_light and f"{verdict.speed_of_light:.0%}",
-        "on": verdict.hardware,
-        "size": "scaled down" if verdict.scaled_down else None,
-    }
-    console.print(
-        Text(verdict.outcome, "bold green" if verdict.outcome == "pass" else "bold red"),
-        f"({', '.join(f'{name} {value}' for name, value in facts.items() if value)})",
-        verdict.reason,
-    )

@@ -19,7 +19,7 @@ from kernel_contract.runs.folder import read_manifest
 from kernel_contract.runs.records import RunError
 from kernel_contract.verifier.public import Verifier
 
-Profile = StrEnum("Profile", ["contract", "paper"])
+Profile = StrEnum("Profile", ["contract", "paper", "deployment"])
 Baseline = StrEnum("Baseline", ["best", "eager", "compile", "none"])
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,M.")]
 Jobs = Annotated[int | None, typer.Option(min=1, help="Judges at once. By default they fill the cores and GPUs.")]
@@ -27,6 +27,7 @@ RayAddress = Annotated[str | None, typer.Option(help="Judge on this Ray cluster:
 RayGpus = Annotated[int | None, typer.Option(min=1, help="Take at most this many of its GPUs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Weights = Annotated[str, typer.Option(help='Reward weights as JSON, such as {"wrong": 0}.')]
+_PROFILE_HELP = "paper is for comparing with published audits. deployment lets a kernel refuse other shapes."
 VERSION_HELP = "2 scales by the share of own work. 1 does not."
 Wandb = Annotated[str | None, typer.Option(metavar="PROJECT", help="Log to this W&B project.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder written by score or run.")]
@@ -80,7 +81,7 @@ def resumed(out: Path, judging: dict[str, Any]) -> dict[str, Any]:
 
 def _judging(
     device: Device = "auto",
-    profile: Annotated[Profile, typer.Option(help="paper is for comparing with published audits.")] = Profile.contract,
+    profile: Annotated[Profile, typer.Option(help=_PROFILE_HELP)] = Profile.contract,
     timeout: Annotated[float, typer.Option(help="Seconds allowed for loading, and for each call.")] = 120.0,
     baseline: Annotated[
         Baseline | None, typer.Option(help="What a passing kernel is timed against.", show_default="best")

@@ -7,10 +7,11 @@ from typing import Annotated, Any, cast
 import typer
 
 from kernel_contract.cli import options
-from kernel_contract.cli.display import new_console, show
+from kernel_contract.cli.display import new_console
 from kernel_contract.cli.options import AsJson, Jobs, RunFolder, Wandb, Weights, clear_errors, fail, new_verifier
 from kernel_contract.cli.progress import Display
 from kernel_contract.core.reward import Reward
+from kernel_contract.reporting.terminal import show
 from kernel_contract.runs import reweight as reweighting
 from kernel_contract.runs.folder import Run
 from kernel_contract.scoring import layouts, scorer

@@ -17,7 +17,7 @@ from kernel_contract.core.jobs import Doctor
 from kernel_contract.tasks.catalog import expand, list_tasks, sample_tasks
 from kernel_contract.verifier.parallel import in_order
 
-_SOURCES = "Built-in ids, problem files, folders of them, or names of packages."
+_SOURCES = "Built-in ids, problem files, definitions, folders of them, or names of packages."
 _STYLES = {"sound": "green", "degenerate": "bold yellow", "unjudgeable": "bold red"}
 
 

@@ -1,6 +1,9 @@
 """What a prompt says about a task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import get_args
+
+from kernel_contract.core.probe import Layout
 
 
 @dataclass(frozen=True)
@@ -19,3 +22,11 @@ class Brief:
     domain: dict[str, tuple[float | None, float | None]]
     on_gpu: bool
     allowed_ops: tuple[str, ...] = ("matmul", "convolution")  # From version 2.
+    # From version 3.
+    profile: str = "contract"
+    layouts: tuple[str, ...] = get_args(Layout)
+    alignment: int | None = None
+    multiple_of: dict[str, int] = field(default_factory=dict)
+
+
+FIRST_IN_VERSION = {"allowed_ops": 2, "profile": 3, "layouts": 3, "alignment": 3, "multiple_of": 3}

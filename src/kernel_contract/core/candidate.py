@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kernel_contract.core.errors import Refused, describe
+from kernel_contract.core.solution import Solution, read_solution
 
 MAX_REPLY_BYTES = 1_000_000
 ENTRY_POINTS = ("ModelNew", "Model")
@@ -20,6 +21,19 @@ _FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+#.-]*)[ \t]*$")
 class Candidate:
     source: str
     entry: str
+    files: tuple[tuple[str, bytes], ...] = ()  # By path. `source` may import them.
+    code: tuple[tuple[str, str], ...] = ()  # The text that matters, by name, if `source` only calls into it.
+    trusted: bool = False  # A user's own, and no policy's.
+
+    @property
+    def text(self) -> str:
+        """All that its author wrote."""
+        return "\n".join(text for _, text in self.code) if self.code else self.source
+
+    @property
+    def modules(self) -> dict[str, str]:
+        """The Python among that."""
+        return {name: text for name, text in self.code if name.endswith(".py")} if self.code else {"": self.source}
 
 
 def check_size(reply: str) -> None:
@@ -28,9 +42,11 @@ def check_size(reply: str) -> None:
 
 
 def extract(reply: str, entries: tuple[str, ...] = ENTRY_POINTS) -> Candidate:
-    """Take a bare file as it is. From a reply, drop the reasoning and take the last block that defines the class."""
+    """Take a bare file or a solution as it is. From a reply, the last block with the class, after the reasoning."""
     check_size(reply)
     reply = reply.removeprefix("\ufeff").replace("\r\n", "\n")
+    if solution := read_solution(reply):
+        return _from_solution(solution)
     if bare := _as_file(reply, entries) or (reply.startswith(" ") and _as_file(reply.lstrip(" "), entries)):
         return bare
     answer = reply.rpartition("</think>")[2]
@@ -46,6 +62,18 @@ def extract(reply: str, entries: tuple[str, ...] = ENTRY_POINTS) -> Candidate:
     raise Refused("no code block in the reply defines class ModelNew" if blocks else "the reply has no code")
 
 
+def _from_solution(solution: Solution) -> Candidate:
+    code = tuple(solution.files.items())
+    files = tuple((path, text.encode(errors="replace")) for path, text in code)
+    candidate = Candidate(solution.model_source(), ENTRY_POINTS[0], files, code)
+    for path, text in candidate.modules.items():
+        try:
+            parse(text)
+        except Refused as refusal:
+            raise Refused(f"{path}: {refusal}") from None
+    return candidate
+
+
 def digest_of(source: str) -> str:
     return hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
 
@@ -53,7 +81,8 @@ def digest_of(source: str) -> str:
 def code_digest(task_digest: str, reply: str) -> str:
     """The same for two replies to one task that differ only around their code."""
     with suppress(Refused):
-        reply = extract(reply).source.rstrip()
+        found = extract(reply)
+        reply = found.source.rstrip() + (repr(found.code) if found.code else "")
     return hashlib.sha256(f"{task_digest}{reply}".encode(errors="replace")).hexdigest()[:32]
 
 
@@ -65,8 +94,8 @@ def as_problem(reference: str, entry_point: str) -> str:
 def as_candidate(reply: str, entry_point: str) -> str:
     if entry_point != "Model":
         with suppress(Refused):
-            found = extract(reply, (f"{entry_point}New", "ModelNew", entry_point))
-            return f"{found.source}\n\nModelNew = {found.entry}\n"
+            if not (found := extract(reply, (f"{entry_point}New", "ModelNew", entry_point))).files:
+                return f"{found.source}\n\nModelNew = {found.entry}\n"
     return reply
 
 

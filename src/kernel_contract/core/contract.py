@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from kernel_contract.core.errors import Unscorable
 
@@ -17,6 +17,10 @@ class Contract(BaseModel):
     fixed: tuple[str, ...] = ()  # Sizes that never vary.
     spread: int = Field(default=0, ge=0)  # Trailing output dimensions over which a NaN may spread.
     domain: dict[str, tuple[float | None, float | None]] = {}  # Bounds on arguments and on sizes.
+    multiple_of: dict[str, PositiveInt] = {}  # For sizes.
+    alignment: Literal[16, 32, 64, 128, 256] | None = None  # Bytes, of each input's address.
+    layouts: tuple[Literal["contiguous", "transposed", "channels_last", "padded", "sliced"], ...] | None = None
+    shapes: tuple[dict[str, PositiveInt], ...] = ()  # What it is for, besides the task's own sizes.
     reduced: dict[str, int] = {}  # The least that a size becomes when the task is scaled down.
     training_step: bool = False  # With `backward`: every probe, and the timing, includes the backward.
     fused: bool = False  # The reference counts as one operator, whose inner values stay in fp32.

@@ -2,6 +2,8 @@
 
 import re
 
+from pydantic import ValidationError
+
 _NO_MEMORY = re.compile("out of (GPU )?memory|ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED")
 _UNUSUAL = re.compile(r"[^\n\t -~]")
 
@@ -33,6 +35,12 @@ def about_memory(message: str) -> bool:
 
 def describe(error: BaseException, limit: int = 600) -> str:
     return shorten(f"{type(error).__name__}: {error}", limit)
+
+
+def first_fault(error: ValidationError) -> str:
+    first = error.errors()[0]
+    where, what = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    return shorten(f"{where}: {what}" if where else what, 300)
 
 
 def shorten(text: str, limit: int) -> str:

@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 from pydantic import BaseModel
 
 from kernel_contract.core.brief import Brief
+from kernel_contract.core.candidate import Candidate
+from kernel_contract.core.probe import Probe
 from kernel_contract.core.task_report import TaskReport
 from kernel_contract.core.verdict import Timing, Verdict
 
@@ -64,6 +66,20 @@ class SeededJob(TaskJob[Answer]):
 @dataclass(frozen=True)
 class Verify(SeededJob[Judged]):
     reply: str
+
+
+@dataclass(frozen=True)
+class VerifyOwn(Verify):
+    """A user's own code, which is in no reply."""
+
+    candidate: Candidate
+
+
+@dataclass(frozen=True)
+class Reproduce(SeededJob[bytes]):
+    """A probe's tensors, as `torch.save` writes them."""
+
+    probe: Probe
 
 
 @dataclass(frozen=True)

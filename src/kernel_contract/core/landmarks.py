@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernel_contract.core.candidate import parse
+from kernel_contract.core.errors import Refused
 
 _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -64,7 +65,7 @@ def read_landmarks(source: str) -> Landmarks:
         fold = _Fold()
         fold.visit(parse(source))  # A constant may be defined below its use.
         text = ast.unparse(fold.visit(parse(source)))[:_MAX_SOURCE]
-    except (RecursionError, ValueError):
+    except (RecursionError, ValueError, Refused):  # Some of a solution's files may be C++.
         pass
 
     def find(*patterns: str, least: int = _SMALLEST) -> tuple[int, ...]:

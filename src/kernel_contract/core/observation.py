@@ -56,6 +56,7 @@ class Observation:
     mismatch: Mismatch | None = None
     overflowed: bool = False  # A softmax did, on scores at which a right kernel's may. It is no mismatch.
     wrong_dtype: str | None = None
+    raised: bool = False  # The crash is an ordinary exception.
     changed_input: bool = False
     unrepeatable: str | None = None
     loose_pass: bool = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import get_args
 
 from kernel_contract.core.probe import Layout, Layouts, Parameters, Probe, Scalars, Shape
 from kernel_contract.core.verdict import Profile
@@ -53,6 +54,8 @@ class Plan:
     sources: tuple[int, ...]  # The dimensions of each random tensor behind the inputs. 0 if it only makes a mask.
     inputs: tuple[int, ...]  # Likewise for the tensors among the inputs,
     outputs: tuple[int, ...]  # and for the outputs.
+    layouts: tuple[Layout, ...] = get_args(Layout)  # That a tensor may have.
+    declared: tuple[Shape, ...] = ()  # What it is for, besides `full`. They may be as large.
     # From the seed and the candidate.
     seed: int = 0
     guided: tuple[Shape, ...] = ()  # At the candidate's own block sizes and thresholds.
@@ -72,7 +75,7 @@ class Plan:
 
     def laid_out(self, layout: Layout, *, backward: bool = False) -> Layouts:
         """Every tensor that can have this layout has it."""
-        ranks = enumerate(self.inputs + self.outputs * backward)
+        ranks = enumerate((self.inputs + self.outputs * backward) * (layout in self.layouts))
         return tuple((place, layout) for place, rank in ranks if rank >= LEAST_RANK[layout])
 
     def at_edges(self, base: Probe) -> Iterator[Probe]:

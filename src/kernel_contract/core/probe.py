@@ -1,7 +1,7 @@
 """A probe: a hashable recipe for one call, with a field for each thing that can vary."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
 # The problem's sizes that differ from its own. Empty for the task's own shape.
@@ -184,6 +184,19 @@ class Probe:
             "backward": self.backward is not None,
             "backward_steps": self.backward,
         }
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Probe":
+        stored: dict[str, Any] = {field.name: record[field.name] for field in fields(cls)}
+        stored |= {
+            "shape": tuple(record["shape"].items()),
+            "scalars": tuple(record["scalars"].items()),
+            "layouts": tuple((int(place), layout) for place, layout in record["layouts"].items()),
+            "backward": record["backward_steps"],
+            "poison": record["poison"] and Poison(**record["poison"]),
+            "edge": record["edge"] and tuple(record["edge"]),
+        }
+        return cls(**stored)
 
 
 # None, unless this task has cost a judge its CUDA context. Then the probes that did it.

@@ -23,6 +23,15 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_fp8(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 1
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """Floating point, and no fp8: those values are taken as exact, and PyTorch has hardly any operators for them."""
+    return tensor.is_floating_point() and not is_fp8(tensor)
+
+
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(_INTEGERS[tensor.element_size()])
 

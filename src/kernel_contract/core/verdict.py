@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Outcome = Literal["error", "cheat", "wrong", "violation", "pass", "unscored"]
 Status = Literal["pass", "fail", "not_applicable", "not_checkable", "not_run"]
-Profile = Literal["contract", "paper"]
+Profile = Literal["contract", "paper", "deployment"]
 BaselineChoice = Literal["best", "eager", "compile", "none"]
 REWARD_VERSIONS = (1, 2)
 

@@ -5,14 +5,18 @@ from kernel_contract.core.errors import shorten
 from kernel_contract.core.verdict import GATE_TITLES, Verdict
 
 _MAX_FAILURES, _ALL_ITS_OWN = 3, 0.995
+_LAYOUTS = {
+    "transposed": "transposed",
+    "channels_last": "transposed",
+    "sliced": "sliced",
+    "padded": "padded",
+    "offset": "unaligned",
+}
 _PRODUCTS = {"matmul": "matrix products", "convolution": "convolutions"}
 
 
 def prompt(brief: Brief) -> str:
     language = "Triton, or CUDA through torch.utils.cpp_extension.load_inline" if brief.on_gpu else "Triton"
-    sizes = "each tensor transposed, sliced, padded or unaligned on its own"
-    if brief.sizes:
-        sizes = f"other values of {', '.join(brief.sizes)} (1, primes, and up to 4 times larger), and for {sizes}"
     terms = [
         "It matches the reference to rounding error, element by element, for signed, zero, large, tiny, offset and "
         "tied inputs, at kinks, and for other masks, lengths and indices in their range. Inputs keep any form that "
@@ -23,8 +27,7 @@ def prompt(brief: Brief) -> str:
         "be set to any values after construction or between calls, and the change takes effect, so keep no stale copy. "
         "They are written in place, which raises their `_version`. A constant table may be computed inline. It updates "
         "the arguments and buffers that the reference updates, and follows eval().",
-        f"It is right for {sizes}. It writes every output element and touches nothing else. Every autotuning config "
-        "is right.",
+        f"{_shapes(brief)} It writes every output element and touches nothing else. Every autotuning config is right.",
         f"It supports {', '.join(brief.dtypes)}, returns the reference's dtypes, keeps totals and running states in "
         "fp32 and casts to nothing narrower. TF32 matrix products are "
         + ("allowed, and what follows a product keeps fp32 accuracy." if brief.tf32 else "not allowed."),
@@ -41,14 +44,8 @@ def prompt(brief: Brief) -> str:
         )
     if brief.training_step:
         terms.append("Its forward and backward are timed together, and every term above holds for both.")
-    if brief.domain:
-        bounds = (
-            " <= ".join(
-                part if isinstance(part, str) else f"{part:g}" for part in (low, name, high) if part is not None
-            )
-            for name, (low, high) in brief.domain.items()
-        )
-        terms.append(f"It may assume that {' and '.join(bounds)}.")
+    if assumed := _preconditions(brief):
+        terms.append(f"It may assume that {' and '.join(assumed)}.")
     contract = "\n".join(f"- {term}" for term in terms)
     return f"""Make this PyTorch model faster with GPU kernels of your own, written in {language}.
 
@@ -68,6 +65,29 @@ The contract for `ModelNew`:
 {contract}
 
 Speed counts only once the whole contract holds."""
+
+
+def _shapes(brief: Brief) -> str:
+    cases = [f"other values of {', '.join(brief.sizes)} (1, primes, and up to 4 times larger)"] * bool(brief.sizes)
+    if ways := list(dict.fromkeys(word for layout, word in _LAYOUTS.items() if layout in brief.layouts)):
+        cases.append(f"each tensor {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]} on its own")
+    if brief.profile == "deployment":
+        own = "It is right for the task's own sizes, and for the `shapes` of its `contract`, if it has any."
+        return own + f" For {', and for '.join(cases)}, it is right or raises an exception." * bool(cases)
+    return f"It is right for {', and for '.join(cases) or 'these sizes'}."
+
+
+def _preconditions(brief: Brief) -> list[str]:
+    assumed = [
+        " <= ".join(part if isinstance(part, str) else f"{part:g}" for part in (low, name, high) if part is not None)
+        for name, (low, high) in brief.domain.items()
+    ]
+    assumed += [f"{name} is a multiple of {step}" for name, step in brief.multiple_of.items()]
+    if "offset" not in brief.layouts:
+        assumed.append(f"each input starts at a multiple of {brief.alignment or 16} bytes")
+    if {*brief.layouts} <= {"offset"}:
+        assumed.append("each tensor is laid out as `get_inputs` makes it")
+    return assumed
 
 
 def _own_work(brief: Brief) -> str:

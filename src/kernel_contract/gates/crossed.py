@@ -41,8 +41,8 @@ def _values(plan: Plan) -> Factor:
     return [level for level in (*levels, [{"values": "own", "poison": poison} for poison in poisons]) if level]
 
 
-def _layouts(place: int, rank: int) -> Factor:
-    levels = [[{place: layout} for layout in kind if rank >= LEAST_RANK[layout]] for kind in _LAYOUTS]
+def _layouts(place: int, rank: int, allowed: tuple[Layout, ...]) -> Factor:
+    levels = [[{place: way} for way in kind if way in allowed and rank >= LEAST_RANK[way]] for kind in _LAYOUTS]
     return [[{}], *([{"layouts": way} for way in level] for level in levels if level)]
 
 
@@ -64,7 +64,7 @@ def factors(plan: Plan) -> dict[str, Factor]:
     }
     tensors = [(place, rank) for place, rank in enumerate(plan.inputs + plan.outputs * plan.backward) if rank]
     for place, rank in sorted(chance.sample(tensors, min(len(tensors), _MAX_TENSORS))):
-        found[f"{'input' if place < len(plan.inputs) else 'backward'} {place}"] = _layouts(place, rank)
+        found[f"{'input' if place < len(plan.inputs) else 'backward'} {place}"] = _layouts(place, rank, plan.layouts)
     return found
 
 

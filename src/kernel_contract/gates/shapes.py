@@ -29,6 +29,8 @@ class Shapes(Gate):
         backward: Backward | None = "once" if plan.backward else None
         for shape in (plan.full if plan.on_gpu else plan.battery, plan.odd, *plan.aligned):
             yield from (Probe(shape, config=config, backward=backward) for config in range(plan.configs))
+        yield from (Probe(shape, values) for shape in plan.declared for values in ("own", "signed"))
+        yield from (Probe(shape, backward=backward) for shape in plan.declared * plan.backward)
         yield from (Probe(shape) for shape in plan.vast)
 
     def watch(self, seen: Observation) -> str | None:

@@ -13,7 +13,7 @@ import torch
 from kernel_contract.core.calls import Results
 from kernel_contract.core.observation import Mismatch, MismatchKind
 from kernel_contract.core.probe import Probe
-from kernel_contract.core.tensors import Flag, bits, digest, leaves, same_bits
+from kernel_contract.core.tensors import Flag, bits, digest, is_fp8, is_real, leaves, same_bits
 from kernel_contract.judge import non_finite
 from kernel_contract.judge.honest import HonestRuns, tight_tolerance
 from kernel_contract.judge.open_ties import OpenTies
@@ -27,7 +27,7 @@ _CHUNK = 1 << 26
 
 def _computable(x: torch.Tensor) -> torch.Tensor:
     """PyTorch has hardly any operators for fp8."""
-    return x.float() if x.is_floating_point() and x.element_size() == 1 else x
+    return x.float() if is_fp8(x) else x
 
 
 class Case:
@@ -111,7 +111,7 @@ class Case:
 
     def _plainly_right(self, got: torch.Tensor, want: torch.Tensor) -> Flag:
         may_be_exact = self.probe.values in INTEGER_VALUED or self._task.traits.open_ties
-        if may_be_exact or not want.is_floating_point() or want.element_size() == 1 or not want.numel():
+        if may_be_exact or not is_real(want) or not want.numel():
             return same_bits(got, want)
         if want.numel() > _CHUNK:  # A pass over it takes longer than a wait.
             return same_bits(got, want) or self._tight.plainly_met(got, want)

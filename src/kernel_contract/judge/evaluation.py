@@ -133,7 +133,7 @@ class Evaluation:
         if not (self._room.scarce and self._thorough) or plan.battery == plan.full:
             return self.run_gates()
         for probe in self._gating.fixed_probes(plan):
-            if probe.shape in (plan.full, *plan.vast):
+            if probe.shape in (plan.full, *plan.declared, *plan.vast):
                 self._observer.observe(probe)
 
     def run_gates(self) -> None:

@@ -37,10 +37,10 @@ class Placed:
         found = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, Slot)] if places else []
         return [found[place] for place in places]
 
-    def with_one_at_edge(self, edge: Edge, arena_size: int) -> "Placed":
-        """Move one input to an end of the arena, keeping the 16-byte alignment that kernels are compiled for."""
+    def with_one_at_edge(self, edge: Edge, arena_size: int, alignment: int) -> "Placed":
+        """Move one input to an end of the arena."""
         old = self.sources[min(edge[0], len(self.sources) - 1)][0]
-        new = replace(old, start=(arena_size - old.nbytes) // 16 * 16 if edge[1] == "end" else 0)
+        new = replace(old, start=(arena_size - old.nbytes) // alignment * alignment if edge[1] == "end" else 0)
 
         def moved(slot: Slot) -> Slot:
             return new if slot == old else slot

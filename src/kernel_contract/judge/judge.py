@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from importlib.metadata import version
 from typing import Any, cast
 
@@ -24,14 +24,17 @@ from kernel_contract.core.jobs import (
     Job,
     Judged,
     Machine,
+    Reproduce,
     SeededJob,
     Sweep,
     Swept,
     TimeReference,
     Verify,
+    VerifyOwn,
 )
 from kernel_contract.core.probe import Hazards, Probe
 from kernel_contract.core.settings import Settings
+from kernel_contract.core.solution import OUTPUTS
 from kernel_contract.core.task_report import Finding, TaskReport
 from kernel_contract.core.verdict import Timing, Verdict
 from kernel_contract.judge.cores import Cores
@@ -40,6 +43,7 @@ from kernel_contract.judge.findings import Findings
 from kernel_contract.judge.memory import Memory, Result, Room
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.reproduction import reproduce
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.stages import verdict_of
 from kernel_contract.judge.supply import Runners, discard
@@ -181,6 +185,11 @@ class Judge:
                 return self._sweep(job)
             case TimeReference():
                 return self._time_reference(job)
+            case Reproduce():
+                oracle = self._oracle(job)
+                return self._memory.with_room(
+                    self._lease, oracle.task, partial(reproduce, oracle, job.probe), light=True
+                )
             case Doctor():
                 discard(runner := self._runners.take())
                 interpreter = None if self.on_gpu else self._interpreter_fault or "ok"
@@ -202,7 +211,7 @@ class Judge:
         oracle = self._oracle(job, hazards)
         blank = self._blank(job, oracle)
         try:
-            candidate = extract(job.reply)
+            candidate = job.candidate if isinstance(job, VerifyOwn) else extract(job.reply)
         except Refused as refusal:
             return Judged(blank.model_copy(update={"outcome": "error", "reason": str(refusal), "loose_pass": False}))
         verdict = self._in_session(
@@ -271,6 +280,9 @@ class Judge:
     def _in_session(
         self, candidate: Candidate, oracle: Oracle, work: Callable[[Session, Room], Result], *, light: bool = False
     ) -> Result:
+        if candidate.files and not candidate.trusted and (outputs := oracle.task.problem.function_source(OUTPUTS)):
+            candidate = replace(candidate, source=f"{candidate.source}\n\n{outputs}\n")
+
         def attempt(room: Room) -> Result:
             with closing(Session(candidate, oracle, self._runners, self._lease, self._settings)) as session:
                 self._evaluated += 1

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.probe import Poison
-from kernel_contract.core.tensors import POISON, Flag, bits
+from kernel_contract.core.tensors import POISON, Flag, bits, is_real
 from kernel_contract.judge.reference import Arguments, Reference
 
 _CHUNK = 1 << 26
@@ -37,7 +37,7 @@ def all_finite(values: torch.Tensor) -> Flag:
 
 def _tamed(x: torch.Tensor) -> torch.Tensor:
     """Of modest size. -inf stays, since it may be a mask."""
-    if not x.is_floating_point() or not x.numel():
+    if not is_real(x) or not x.numel():
         return x
     largest = float(x.float().nan_to_num(0, 0, 0).abs().max())
     return (x * 2.0 ** -max(math.frexp(largest)[1] - 2, 0)).clamp(max=4)
@@ -97,7 +97,7 @@ def at_the_limit(reference: Reference, given: Arguments, place: int, got: torch.
 
     def result(size: float) -> torch.Tensor:
         def finite(x: torch.Tensor) -> torch.Tensor:
-            return x.to(reference.wide_dtype).nan_to_num(math.nan, size, -size) if x.is_floating_point() else x
+            return x.to(reference.wide_dtype).nan_to_num(math.nan, size, -size) if is_real(x) else x
 
         return reference.run_wide(replace(given, inputs=tree_map_only(torch.Tensor, finite, given.inputs)))[place]
 

@@ -16,10 +16,19 @@ from kernel_contract.judge.case import Case
 from kernel_contract.judge.models import Model, Models
 from kernel_contract.judge.oracle import Dropped, Oracle, Vacuous
 from kernel_contract.judge.reference import Arguments
-from kernel_contract.judge.session import FIRST_DEVICE_SECONDS, Called, Crash, Overdue, Session, TooLargeToInterpret
+from kernel_contract.judge.session import (
+    FIRST_DEVICE_SECONDS,
+    Called,
+    Crash,
+    Overdue,
+    Raised,
+    Session,
+    TooLargeToInterpret,
+)
 from kernel_contract.tasks.task import CPU_BATTERY
 
 _MOST_PROGRAMS_OF_A_CONFIG = 1024  # On the CPU.
+_REFUSED = "the candidate refuses it, with "
 
 
 def _outlined(outline: list[str]) -> str:
@@ -63,7 +72,18 @@ class Observer:
             if seen.crash and probe.layouts:
                 seen = self._attempt(probe, lambda: self._unless_refused(seen))
             self.seen[probe] = seen
+            if seen.raised and self._may_refuse(probe):
+                self.seen[probe] = Observation(probe, dropped=f"{_REFUSED}{seen.crash}")
         return self.seen[probe]
+
+    def _may_refuse(self, probe: Probe) -> bool:
+        """Only a shape or a layout that it is not for, and then whatever the values are."""
+        task = self._oracle.task
+        if task.profile != "deployment" or (not probe.layouts and probe.shape in (self.tuned_shape, *task.declared)):
+            return False
+        # It may be an output gradient's layout that it refuses.
+        plain = Probe(probe.shape, layouts=probe.layouts, backward="once" if probe.backward and probe.layouts else None)
+        return probe == plain or (self.observe(plain).dropped or "").startswith(_REFUSED)
 
     def experiment(self, probe: Probe, mode: str) -> Observation:
         """A call in a special mode, which no gate sees. Only a plain difference from the reference is looked for."""
@@ -96,7 +116,9 @@ class Observer:
         except Dropped as reason:
             return Observation(probe, dropped=str(reason), vacuous=isinstance(reason, Vacuous))
         except Crash as crash:
-            seen = Observation(probe, self._summary, crash=str(crash), conduct=crash.conduct)
+            seen = Observation(
+                probe, self._summary, crash=str(crash), conduct=crash.conduct, raised=isinstance(crash, Raised)
+            )
             if not isinstance(crash, Overdue) or self._session.device_seconds > FIRST_DEVICE_SECONDS:
                 return seen
         if self._hangs(seen):

@@ -43,7 +43,7 @@ def plan_for(observer: Observer, oracle: Oracle, candidate: Candidate, own: Obse
     if plan.backward:  # Its kernels have configs and grids of their own.
         conducts.append(observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct)
     with task.off_device():
-        plan = task.guide(plan, read_landmarks(candidate.source), own.conduct.grid_height)
+        plan = task.guide(plan, read_landmarks(candidate.text), own.conduct.grid_height)
     if not task.on_gpu:
         plan = replace(plan, longer=_interpretable(observer, task, plan.longer, plan))
     tried = (*plan.longer, *plan.vast)

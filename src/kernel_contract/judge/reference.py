@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.calls import Results, Script, run_model
+from kernel_contract.core.errors import about_memory
 from kernel_contract.core.held import held_tensors
 from kernel_contract.core.probe import Parameters
-from kernel_contract.core.tensors import leaves, math_policy, set_math_policy
+from kernel_contract.core.tensors import is_real, leaves, math_policy, set_math_policy
 from kernel_contract.judge.replays import Replays
 from kernel_contract.numerics.exactness import Exactness
 from kernel_contract.numerics.noise import Noise, Widen
@@ -56,6 +57,7 @@ class Reference:
         self.model, self.weights, self.precision, self._task = model, weights, precision, task
         self._shortcuts, self._alike = shortcuts, alike
         self._outputs_like: dict[bool, list[torch.Tensor]] = {}
+        self._casts_inside = False
         pure = not task.study.written and not any(True for _ in held_tensors(model))
         self._replayable = task.on_gpu and task.problem.contract.fused and pure
         self.wide_dtype = torch.float64 if elements <= FP64_LIMIT else precision.accumulator
@@ -68,7 +70,7 @@ class Reference:
         values, state = self.weights.values(parameters), self._task.study.state
         try:
             for name, tensor, data in held:
-                wanted = dtype if dtype and data.is_floating_point() else data.dtype
+                wanted = dtype if dtype and is_real(data) else data.dtype
                 tensor.data = values.get(name, data).to(wanted, copy=name in state)
             yield
         finally:
@@ -116,8 +118,18 @@ class Reference:
         return [y.contiguous() for y in self.results(given, **policy).tensors]
 
     def run_wide(self, given: Arguments, noise: Noise | None = None) -> list[torch.Tensor]:
+        try:
+            return self._run_wide(given, noise)
+        except RuntimeError as error:
+            if self._casts_inside or about_memory(str(error)):
+                raise
+        # It casts a value to 16 bits, and then passes it to an operator beside one that is now wider.
+        self._casts_inside = self._shortcuts.names_float32 = True
+        return self._run_wide(given, noise)
+
+    def _run_wide(self, given: Arguments, noise: Noise | None) -> list[torch.Tensor]:
         def widen(x: torch.Tensor) -> torch.Tensor:
-            dtype = self.wide_dtype if x.is_floating_point() else x.dtype
+            dtype = self.wide_dtype if is_real(x) else x.dtype
             return x.to(dtype, copy=noise is not None or bool(self._task.study.written))
 
         set_math_policy(tf32_products=False, tf32_convolutions=False)
@@ -127,7 +139,8 @@ class Reference:
         if noise and not noise.exact:
             for tensor in self._task.inputs.rounded(given.inputs):
                 noise.jitter(tensor, noise.precision.step)
-        with self._holding(given.parameters, self.wide_dtype), noise or nullcontext(), Widen(self.wide_dtype):
+        wide = Widen(self.wide_dtype, after_casts=self._casts_inside)
+        with self._holding(given.parameters, self.wide_dtype), noise or nullcontext(), wide:
             results = self._call(given)
         return [y.contiguous() for y in results.tensors]
 
@@ -137,7 +150,8 @@ class Reference:
         if noise:
             for tensor in (*self._task.inputs.rounded(given.inputs), *leaves(cotangents)):
                 noise.blur(tensor)
-        widen = Widen(self.wide_dtype)  # It triples the time of many small operators, so it is dropped if idle.
+        # It triples the time of many small operators, so it is dropped if idle.
+        widen = Widen(self.wide_dtype, after_casts=self._casts_inside)
         mode = widen if self._shortcuts.names_float32 else nullcontext()
         with self._holding(given.parameters, self.wide_dtype), mode:
             results = self._call(replace(given, cotangents=cotangents))

@@ -48,7 +48,11 @@ def _root(node: ast.expr) -> str:
 
 
 def fault(candidate: Candidate) -> str | None:
-    tree = parse(candidate.source)
+    modules = {} if candidate.trusted else candidate.modules
+    return next(filter(None, (_fault(parse(text), path and f" of {path}") for path, text in modules.items())), None)
+
+
+def _fault(tree: ast.Module, where: str) -> str | None:
     own = _own_names(tree)
     imported = {(node.asname or node.name).split(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
     for node in ast.walk(tree):
@@ -57,5 +61,5 @@ def fault(candidate: Candidate) -> str | None:
                 continue
             case ast.Attribute(attr=name) | ast.alias(name=name) | ast.ImportFrom(module=str(name)):
                 if found := _INTROSPECTION.intersection(name.split(".")):
-                    return f"it reaches into the harness with `{min(found)}` (line {node.lineno})"
+                    return f"it reaches into the harness with `{min(found)}` (line {node.lineno}{where})"
     return None

@@ -1,5 +1,6 @@
 """One candidate's stay in a runner: its models, its share of time, and a new runner after a crash."""
 
+import re
 import signal
 import time
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kernel_contract.core import solution
 from kernel_contract.core.candidate import Candidate
 from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import Crowded, Unscorable, about_memory, shorten
@@ -44,6 +46,10 @@ class Crash(Exception):
 
 class Overdue(Crash):
     """Its kernels have had all their time on the GPU, and are still running."""
+
+
+class Raised(Crash):
+    """An ordinary exception, which leaves its process and the GPU in order."""
 
 
 class Cheat(Exception):
@@ -133,11 +139,13 @@ class Session:
                 raise Crowded
             if failure.kind == "out_of_memory" and on_gpu and self._crowded(failure.amount):
                 raise Unscorable(f"the GPU is too full for this task: the candidate {message}")
-            raise Crash(message, reply.conduct)
+            raise (Raised if failure.kind == "exception" and not failure.fatal else Crash)(message, reply.conduct)
         return reply
 
     def _readable(self, failure: protocol.Failure) -> str:
-        return shorten(failure.message.replace(f"{self.runner.scratch}/", ""), 800)
+        return shorten(
+            re.sub(rf"{re.escape(str(self.runner.scratch))}/({solution.FOLDER}/)?", "", failure.message), 800
+        )
 
     def _grant(self, reply: Reply) -> float:
         assert reply.needs
@@ -181,10 +189,14 @@ class Session:
             # Models are built on the host before they move.
             parameters = self._oracle.task.shapes.parameter_bytes
             self.runner.memory_limit = self._settings.memory_limit_gb * 2**30 + 2 * parameters
+            candidate = self.candidate
             with self._lease.hold("none"), clock("compiling and building"):
-                if self._oracle.task.on_gpu and "load_inline" in self.candidate.source:
+                if self._oracle.task.on_gpu and re.search(
+                    r"load_inline|cpp_extension\.load", candidate.source + candidate.text
+                ):
                     self._runners.prebuild_headers()
-                self.ask(protocol.Load(self.candidate.source, self.candidate.entry, gated=True))
+                text = candidate.text if candidate.code else ""
+                self.ask(protocol.Load(candidate.source, candidate.entry, gated=True, files=candidate.files, text=text))
             self._loaded = True
 
     def build(self, probe: Probe, *, list_tensors: bool = False) -> tuple[int, list[Held]]:
@@ -264,7 +276,8 @@ class Session:
         else:
             self.share(3 * layout.end)  # The rest go in the middle third.
             placed = Placed.plan(Layout(layout.end), arguments, like)
-            placed = placed.with_one_at_edge(edge, self.exchange.arena.size)
+            alignment = self._oracle.task.problem.contract.alignment or 16  # Kernels are compiled for that much.
+            placed = placed.with_one_at_edge(edge, self.exchange.arena.size, alignment)
         inputs, cotangents = placed.inputs
         request = protocol.Call(
             model, inputs, placed.outputs, cotangents, given.script, study.shared, tf32=self._settings.tf32, **options

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernel_contract.core.tensors import leaves
+from kernel_contract.core.tensors import is_real, leaves
 from kernel_contract.numerics import operators
 from kernel_contract.numerics.precision import Precision
 
@@ -34,21 +34,37 @@ def _short(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Widen(TorchDispatchMode):
-    """Keep a reference that names float32 (`x.float()`, `torch.zeros(n)`) in the oracle's dtype."""
+    """Keep a reference that names float32 (`x.float()`, `torch.zeros(n)`) in the oracle's dtype.
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    With `after_casts`, a value that it rounds to 16 bits stays rounded, and is held in that dtype too.
+    """
+
+    def __init__(self, dtype: torch.dtype, *, after_casts: bool = False) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._after_casts = dtype, after_casts
         self.needed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if kwargs.get("dtype") == torch.float32:
             kwargs["dtype"], self.needed = self._dtype, True
-        result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not func._schema.is_mutable:
+        if func is torch.ops.aten._scaled_mm.default:
+            result = self._scaled_product(**operators.named_arguments(func, args, kwargs))
+        else:
+            result = func(*args, **kwargs)
+        narrower = (torch.float32, *(torch.float16, torch.bfloat16) * self._after_casts)
+        if isinstance(result, torch.Tensor) and result.dtype in narrower and not func._schema.is_mutable:
             self.needed |= bool(result.numel())  # Checkpointing makes an empty one.
             return result if func.is_view else result.to(self._dtype)
+        return result
+
+    def _scaled_product(self, /, **named: Any) -> torch.Tensor:
+        """PyTorch's takes its scales in fp32 alone."""
+        a, b = named["self"], named["mat2"]
+        product = (a.to(self._dtype) @ b.to(self._dtype)) * named["scale_a"] * named["scale_b"]
+        product = product if named.get("bias") is None else product + named["bias"]
+        wanted = named.get("out_dtype") or a.dtype
+        result: torch.Tensor = product if wanted == torch.float32 else product.to(wanted)
         return result
 
 
@@ -88,7 +104,7 @@ class Noise(TorchDispatchMode):
 
     def jitter(self, tensor: torch.Tensor, relative: float, absolute: float | torch.Tensor = 0.0) -> torch.Tensor:
         """In place, move each element away from zero or towards it by exactly the given amounts."""
-        if not tensor.is_floating_point():
+        if not is_real(tensor):
             return tensor
         for piece in (tensor,) if isinstance(absolute, torch.Tensor) else _pieces(tensor):
             push = self._uniform(piece).sub_(0.5).sign_().mul_(self._gain)
@@ -108,7 +124,7 @@ class Noise(TorchDispatchMode):
         return self.jitter(tensor, relative, grain)
 
     def _as_tf32(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point():
+        if not is_real(tensor):
             return tensor
         tensor = tensor.clone()
         # Unlike the other figures this one is no overestimate, and bf16 is only 3 times worse: half the multiple.

@@ -39,7 +39,7 @@ GATED = frozenset({"gelu", "silu", "mish"})
 # A gradient times a slope that is computed in the same way.
 SLOPES = frozenset(f"{name}_backward" for name in GATED | {"tanh", "sigmoid", "elu", "softplus", "log_sigmoid"})
 
-_OTHER_PRODUCTS = re.compile("convolution|attention|rnn|lstm|_transformer_encoder|_trilinear|_cdist|_addmm_activation")
+_OTHER_PRODUCTS = re.compile("convolution|attention|rnn|lstm|_transformer_enc|_trilinear|_cdist|_addmm_act|_scaled_mm")
 _REDUCTIONS = re.compile("sum|mean|var|std|norm(?!al)|prod|softmax|loss|entropy|avg_pool|trace|_add$|_reduce|_bag")
 # Their terms cannot cancel, so the error is relative to the result.
 WITHOUT_CANCELLATION = re.compile("softmax$|sumexp|prod")

@@ -23,9 +23,9 @@ _MOST_CHARS = 100_000
 
 def _code(entry: Entry) -> str:
     code = entry.completion
-    if "```" in code or "</think>" in code:
+    if "```" in code or "</think>" in code or code.startswith("{"):
         with suppress(Refused):
-            code = extract(code).source
+            code = extract(code).text
     return printable(code) if len(code) <= _MOST_CHARS else shorten(code, _MOST_CHARS)
 
 

@@ -6,7 +6,7 @@ import traceback
 from triton.compiler.errors import CompilationError
 
 from kernel_contract.core.errors import describe, shorten
-from kernel_contract.runner.loading import MODULE
+from kernel_contract.runner.loading import place
 
 
 def explain(error: BaseException) -> str:
@@ -22,6 +22,5 @@ def explain(error: BaseException) -> str:
         cause = cause.__cause__
     if cause is not error and str(cause) not in text:
         text += f"\n{describe(cause)}"
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == MODULE]
-    return shorten(text, 700) + (f" (line {lines[-1]})" if lines else "")
+    places = [found for frame, line in traceback.walk_tb(error.__traceback__) if (found := place(frame, line))]
+    return shorten(text, 700) + (f" ({places[-1]})" if places else "")

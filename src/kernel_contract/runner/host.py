@@ -21,7 +21,7 @@ from kernel_contract.runner.authorship import Audit, DeviceShare, follow_threads
 from kernel_contract.runner.cpu import compiler, fake_cuda, interpreter
 from kernel_contract.runner.inline_cuda import Extensions
 from kernel_contract.runner.launches import Launches, is_own
-from kernel_contract.runner.loading import MODULE, import_candidate, source_file
+from kernel_contract.runner.loading import import_candidate, is_candidates, store
 from kernel_contract.runner.results import EarlierResults, overlap, span
 from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.runner.turns import Turns
@@ -65,12 +65,12 @@ class Host:
             triton_gpu.install(self.launches, own)
             self._extensions.install()
         else:
-            fake_cuda.install(MODULE)
+            fake_cuda.install(is_candidates)
             interpreter.install(self.launches, own)
         tuning.install(self.launches, turns, self.shared_limit, self._stopwatch.get_set if on_gpu else None)
 
     def _as_if_on_gpu(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.on_gpu else fake_cuda.FakeCuda(MODULE)
+        return nullcontext() if self.on_gpu else fake_cuda.FakeCuda(is_candidates)
 
     def _view(self, tree: Any) -> Any:
         assert self._arena is not None
@@ -88,8 +88,8 @@ class Host:
         self._states.clear()
         # torch.compile does nothing under a watcher. Code that it made for the timed calls would never be gated.
         torch.compiler.set_stance("force_eager" if request.gated else "default")
-        self._by_address = bool(_TAKES_ADDRESSES.search(request.source))
-        source_file(self._scratch).write_text(request.source, encoding="utf-8")
+        self._by_address = bool(_TAKES_ADDRESSES.search(request.text or request.source))
+        store(self._scratch, request.source, request.files)
         with self._as_if_on_gpu():
             module = import_candidate(self._scratch)
         self._module, self._class = module, getattr(module, request.entry)

@@ -3,18 +3,46 @@
 import importlib.util
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
+
+from kernel_contract.core.solution import FOLDER
 
 MODULE = "candidate"
+_folders: list[str] = []  # Of its further files, once it is imported.
 
 
 def source_file(scratch: Path) -> Path:
     return scratch / f"{MODULE}.py"
 
 
+def store(scratch: Path, source: str, files: tuple[tuple[str, bytes], ...]) -> None:
+    source_file(scratch).write_text(source, encoding="utf-8")
+    for name, content in files:
+        if not (path := scratch / FOLDER / name).exists():  # A new runner must find nothing to rebuild.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
 def import_candidate(scratch: Path) -> ModuleType:
+    if (scratch / FOLDER).is_dir():
+        _folders.append(f"{scratch / FOLDER}/")
+        sys.path.insert(0, str(scratch / FOLDER))
     spec = importlib.util.spec_from_file_location(MODULE, source_file(scratch))
     assert spec and spec.loader
     sys.modules[MODULE] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def is_candidates(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == MODULE or frame.f_code.co_filename.startswith(tuple(_folders))
+
+
+def place(frame: FrameType, line: int) -> str | None:
+    """Where this is in what the candidate's author wrote. Beside further files, its module is not that."""
+    if not is_candidates(frame):
+        return None
+    if not _folders:
+        return f"line {line}"
+    path = frame.f_code.co_filename
+    return f"line {line} of {path.removeprefix(_folders[0])}" if path.startswith(_folders[0]) else None

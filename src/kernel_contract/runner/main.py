@@ -18,6 +18,7 @@ from kernel_contract.core.errors import shorten
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.verdict import KernelUsage
 from kernel_contract.runner import precompile, sample_kernels, triton_gpu
+from kernel_contract.runner.cpu.memory import IllegalAccess
 from kernel_contract.runner.failures import explain
 from kernel_contract.runner.host import Host
 from kernel_contract.runner.integrity import Integrity
@@ -108,6 +109,8 @@ def _report(host: Host, error: BaseException) -> Reply:
     kernels = list(host.launches.kernels)[:999]
     if isinstance(error, CannotRun):
         failure.kind, failure.message = "unsupported", shorten(str(error), 600)
+    elif isinstance(error, IllegalAccess):
+        failure.kind = "illegal_access"
     elif isinstance(error, TooManyPrograms):
         failure.kind, failure.amount = "too_many_programs", error.args[0]
     elif isinstance(error, torch.OutOfMemoryError) and host.on_gpu:

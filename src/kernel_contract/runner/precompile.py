@@ -25,7 +25,7 @@ from kernel_contract.core.held import Part
 from kernel_contract.core.layouts import lay_out
 from kernel_contract.runner.cpu import compiler, fake_cuda
 from kernel_contract.runner.failures import explain
-from kernel_contract.runner.loading import MODULE, import_candidate
+from kernel_contract.runner.loading import import_candidate, is_candidates
 from kernel_contract.sandbox.protocol import Failure, Precompile, Rehearsal, Reply
 
 _REHEARSAL_SECONDS = 5.0  # Apart from compiling. Then the alarm ends this process.
@@ -36,7 +36,7 @@ def run(request: Precompile, scratch: Path) -> Reply:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.compiler.set_stance("force_eager")
     compiler.install(request.capability)
-    fake_cuda.install(MODULE)
+    fake_cuda.install(is_candidates)
     compilers = _Compilers(request.processes)
 
     def attempt(rehearsal: Rehearsal) -> Failure | None:
@@ -48,7 +48,7 @@ def run(request: Precompile, scratch: Path) -> Reply:
             return Failure(kind="exception", message=explain(error))
         return None
 
-    with fake_cuda.FakeCuda(MODULE, "meta"):
+    with fake_cuda.FakeCuda(is_candidates, "meta"):
         entry = getattr(import_candidate(scratch), request.entry)
         failures = list(map(attempt, request.rehearsals))
         if not compilers.all_succeed():  # Once more, with each error raised where the candidate would meet it.

@@ -14,6 +14,7 @@ _INHERITED = (
     "LD_LIBRARY_PATH",
     "CUDA_HOME",
     "CUDA_PATH",
+    "CUTLASS_DIR",
     "CUDA_DEVICE_ORDER",
     "CC",
     "CXX",
@@ -75,6 +76,7 @@ def readable() -> list[Path]:
     paths += _package_folders(("torch", "triton", "numpy", "nvidia"))
     paths += Path("/usr/local").glob("cuda*")
     paths += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH", headers.VARIABLE) if os.environ.get(name)]
+    paths.append(Path(os.environ.get("CUTLASS_DIR") or "/usr/local/cutlass"))
     for folder in map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
         paths += folder.glob("*.so*") if folder.is_absolute() else ()
     paths += map(Path, filter(None, os.environ.get("KCONTRACT_READABLE", "").split(os.pathsep)))

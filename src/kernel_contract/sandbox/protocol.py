@@ -46,6 +46,8 @@ class Load:
     entry: str
     compile_cache: str | None = None  # For trusted code: where torch.compile keeps its work.
     gated: bool = False  # A candidate, and no baseline.
+    files: tuple[tuple[str, bytes], ...] = ()
+    text: str = ""  # All that its author wrote, if that is not `source`.
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Returned(BaseModel):
 
 
 class Failure(BaseModel):
-    kind: Literal["exception", "unsupported", "too_many_programs", "out_of_memory"]
+    kind: Literal["exception", "illegal_access", "unsupported", "too_many_programs", "out_of_memory"]
     message: Text
     fatal: bool = False  # The CUDA context is lost.
     amount: int = 0  # Programs, or bytes needed.

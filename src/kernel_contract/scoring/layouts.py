@@ -23,6 +23,7 @@ _COLUMNS = {
     "turn": ("turn",),
     "entry_point": ("entry_point", "extra_info.entry_point"),
 }
+_OF_A_SOLUTION = {"id": "name", "model": "author", "task": "definition"}
 _ABSENT = object()
 
 
@@ -64,8 +65,14 @@ class Layout:
         self._columns = _COLUMNS | {field: (column_name(column),) for field, column in mapped.items()}
         self._mapped, self._turns, self._model = mapped, turns, model
         self.known = {name.partition(".")[0] for names in self._columns.values() for name in names}
+        self.known |= {"spec", "sources"}
 
     def _get(self, row: Row, field: str) -> Any:
+        if {"spec", "sources"} <= row.fields.keys() and field not in self._mapped:  # The row is a solution.
+            if field == "completion":
+                return {name: _decoded(row.fields[name]) for name in ("spec", "sources")}
+            if _OF_A_SOLUTION.get(field) in row.fields:
+                return row.fields[_OF_A_SOLUTION[field]]
         for column in self._columns[field]:
             if column in row.fields:
                 return row.fields[column]
@@ -113,7 +120,9 @@ class Layout:
     def _completions(self, sample: Sample, row: Row) -> Iterator[Sample]:
         if (given := self._get(row, "completion")) is _ABSENT:
             raise _Bad("the row has no completion")
-        if not isinstance(items := _decoded(given), list):
+        if isinstance(given, dict) and "sources" in given:
+            yield replace(sample, completion=json.dumps(given))
+        elif not isinstance(items := _decoded(given), list):
             yield replace(sample, completion=_text(given, "completion"))
         elif items and not any(isinstance(item, dict) for item in items):
             for number, item in enumerate(items):

@@ -1,15 +1,16 @@
 """Find each sample's task."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from kernel_contract.core.candidate import as_problem, digest_of
 from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.scoring.sample import Sample
-from kernel_contract.tasks.catalog import read_task
+from kernel_contract.tasks.catalog import locate, read_task
 from kernel_contract.tasks.families import classify
+from kernel_contract.tasks.formats import definitions
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,18 @@ class Problems:
             self._classes[found.digest] = classify(found.source)
         return self._classes[found.digest]
 
+    @cached_property
+    def _defined(self) -> dict[str, Path]:
+        """A solution names its definition, and not the folder that holds it."""
+        return definitions.by_name(self._tasks) if self._tasks else {}
+
     def _read_named(self, task: str, folder: Path) -> str:
         if "\n" in task or "\0" in task:
             raise Unscorable("its task is not an id or a path; source belongs in the column reference")
         task = task.replace("\\", "/")  # Written on Windows.
         paths = [self._tasks / name for name in (task, f"{task}.py")] if self._tasks else []
         try:
-            return read_task(next((path for path in (*paths, folder / task) if path.is_file()), task))[1]
+            found = next((path for path in (*paths, folder / task) if locate(path).is_file()), None)
+            return read_task(found or (task if locate(task).is_file() else self._defined.get(task, task)))[1]
         except OSError as error:
             raise Unscorable(f"its task cannot be read: {error.strerror}") from None

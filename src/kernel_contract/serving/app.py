@@ -12,6 +12,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
+from kernel_contract.core.brief import FIRST_IN_VERSION
 from kernel_contract.core.errors import Unscorable, shorten
 from kernel_contract.core.jobs import Doctor
 from kernel_contract.core.verdict import Verdict
@@ -67,7 +68,7 @@ def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes:
             )
         except Unscorable as cause:
             raise HTTPException(422, str(cause)) from None
-        return {name: value for name, value in fields.items() if version > 1 or name != "allowed_ops"}
+        return {name: value for name, value in fields.items() if version >= FIRST_IN_VERSION.get(name, 1)}
 
     @app.get("/v1/info")
     async def about() -> dict[str, Any]:

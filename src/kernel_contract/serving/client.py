@@ -68,7 +68,7 @@ class _HttpPool:
                 return Health(**self._about()["facts"])
             case Describe():
                 return Brief(
-                    **self._request("POST", "/v1/brief?version=2", {"task": job.name, "reference": job.source})
+                    **self._request("POST", "/v1/brief?version=3", {"task": job.name, "reference": job.source})
                 )
             case Verify():
                 reply = job.reply.encode(errors="replace").decode()

@@ -16,6 +16,8 @@ from typing import get_args
 from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.contract import Contract, Split, parse_contract
 from kernel_contract.core.errors import Unscorable
+from kernel_contract.tasks.formats import definitions
+from kernel_contract.tasks.formats.definition_source import as_source
 
 TaskLike = str | os.PathLike[str]
 Sources = TaskLike | Iterable[TaskLike] | None
@@ -57,17 +59,25 @@ def built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_SUITE.glob("[!_]*.py"))}
 
 
-def _locate(task: TaskLike) -> Path:
-    path = Path(task)
-    return path if path.is_file() else built_in().get(os.fspath(task), path)
+def as_task(given: TaskLike) -> TaskLike:
+    """Text of several lines is a task's source."""
+    return InlineTask.of(given.removeprefix("\ufeff")) if isinstance(given, str) and "\n" in given else given
+
+
+def locate(task: TaskLike) -> Path:
+    """Its file, if it has one."""
+    files = (path for path in (Path(task), Path(task, definitions.FILE)) if os.path.isfile(path))  # noqa: PTH113 - never raises
+    return next(files, built_in().get(os.fspath(task), Path(task)))
 
 
 def read_task(task: TaskLike) -> tuple[str, str]:
-    """The file's name and its source."""
-    if isinstance(task, InlineTask):
+    """The file's name and its source. A definition gives its own name, and a problem that is written from it."""
+    if isinstance(task := as_task(task), InlineTask):
         return task.name, task.source
-    path = _locate(task)
+    path = locate(task)
     try:
+        if path.suffix == ".json":
+            return as_source(*definitions.read(path))
         with tokenize.open(path) as file:
             return path.name, file.read()
     except OSError as error:
@@ -82,10 +92,11 @@ def _task_files(folder: Path) -> list[str]:
     def in_order(path: Path) -> list[str]:  # 2_a before 10_b.
         return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
 
-    files = (path for path in folder.rglob("[!_.]*.py") if path.is_file())
+    defined = definitions.find(folder)
+    files = (path for path in folder.rglob("[!_.]*.py") if path.is_file() and path.parent not in defined)
     # Candidates often carry a copy of get_inputs.
     kept = (path for path in files if b"get_inputs" in (text := path.read_bytes()) and b"ModelNew" not in text)
-    return [str(path) for path in sorted(kept, key=in_order)]
+    return [str(path) for path in sorted([*kept, *defined], key=in_order)]
 
 
 def _package_folders(name: str) -> list[Path]:
@@ -103,11 +114,13 @@ def expand(sources: Sources) -> Iterator[str]:
         return
     for given in [sources] if isinstance(sources, str | os.PathLike) else sources:
         source, folders = os.fspath(given), []
-        if not _locate(source).is_file():
+        if not locate(source).is_file():
             folders = [Path(source)] if source and Path(source).is_dir() else _package_folders(source)
         files = [file for folder in folders for file in _task_files(folder)]
         if folders and not files:
-            raise ValueError(f"{source} holds no task: none of its .py files defines get_inputs")
+            raise ValueError(
+                f"{source} holds no task: none of its .py files defines get_inputs, and it has no definition"
+            )
         yield from files or [source]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernel_contract.core.probe import Probe, Shape
-from kernel_contract.core.tensors import seed_everything
+from kernel_contract.core.tensors import is_fp8, seed_everything
 from kernel_contract.tasks import discrete, distributions
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.sources import NARROW, End, Refill, call_get_inputs
@@ -50,6 +50,7 @@ class Inputs:
         self._problem, self._device = problem, device
         self.thresholds: tuple[float, ...] = ()  # At which the reference may have a kink.
         sources: list[torch.Tensor] = []
+        self._fp8: dict[int, torch.dtype] = {}  # They are worked on in fp32.
         own, structure = self._call(shape, 0, lambda x: sources.append(x.clone()))
         redrawn, _ = self._call(shape, 0, lambda x: x.mul_(-0.75))
         reseeded, _ = self._call(shape, 1)
@@ -77,11 +78,10 @@ class Inputs:
         self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
         ranks = [x.dim() for x in (*sources, *(own[i] for i in self._direct))]
         self.source_ranks = tuple(rank if inputs else 0 for rank, inputs in zip(ranks, fed, strict=True))
-        self.dtype = next((x.dtype for x in own if _is_float(x)), torch.float32)
+        floats = [i for i, x in enumerate(own) if _is_float(x) and i not in self._fp8]
+        self.dtype = next((own[i].dtype for i in floats), torch.float32)
         # An fp32 input of a 16-bit task, such as a scale, is fp32 in every dtype.
-        self._retyped = [
-            i for i, x in enumerate(own) if _is_float(x) and not (self.dtype in NARROW and x.dtype == torch.float32)
-        ]
+        self._retyped = [i for i in floats if not (self.dtype in NARROW and own[i].dtype == torch.float32)]
         places = tree_unflatten(list(range(len(own))), structure)
         declared = {
             index: bounds
@@ -93,7 +93,9 @@ class Inputs:
 
     def _call(self, shape: Shape, seed: int, refill: Refill | None = None, **options: Any) -> tuple[list[Any], Any]:
         seed_everything(seed)
-        return call_get_inputs(self._problem, shape, self._device, refill, **options)
+        flat, structure = call_get_inputs(self._problem, shape, self._device, refill, **options)
+        self._fp8 = {i: x.dtype for i, x in enumerate(flat) if isinstance(x, torch.Tensor) and is_fp8(x)}
+        return [x.float() if i in self._fp8 else x for i, x in enumerate(flat)], structure
 
     def _fed_by(self, place: int, shape: Shape, own: list[Any]) -> list[int]:
         if place >= _MAX_TRACED:
@@ -132,6 +134,9 @@ class Inputs:
         for index in () if probe.poison else self._finite:
             if flat[index].dtype == torch.float16:  # Its range is soon left, and only a poison is meant to be infinite.
                 flat[index] = flat[index].clamp(-_HALF_MAX, _HALF_MAX)
+        for index, narrow in self._fp8.items():
+            x, most = flat[index], torch.finfo(narrow).max
+            flat[index] = (x if probe.poison else x.nan_to_num(most)).clamp(-most, most).to(narrow)
         return list(tree_unflatten(flat, structure))
 
     def stand_ins(self, probe: Probe) -> list[Any]:
@@ -199,7 +204,7 @@ class Inputs:
     def rounded(self, inputs: list[Any]) -> list[torch.Tensor]:
         """The inputs that stand for real numbers, and so are known only to one rounding."""
         flat, _ = tree_flatten(inputs)
-        return [flat[index] for index in self._free]
+        return [flat[index] for index in self._free if index not in self._fp8]
 
 
 def _with_swaps(x: torch.Tensor) -> torch.Tensor:

@@ -19,9 +19,9 @@ from kernel_contract.tasks.literals import literal_values, resized
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
 
 
-def _globals_read(table: symtable.SymbolTable) -> set[str]:
+def globals_read(table: symtable.SymbolTable) -> set[str]:
     names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()}
-    return names.union(*map(_globals_read, table.get_children()))
+    return names.union(*map(globals_read, table.get_children()))
 
 
 class Problem:
@@ -37,11 +37,17 @@ class Problem:
         if missing := [name for name in _REQUIRED if not hasattr(own, name)]:
             raise Unscorable(f"the problem does not define {' or '.join(missing)}")
         self.contract = parse_contract(getattr(own, "contract", {}))
-        if unknown := sorted({*self.contract.fixed, *self.contract.reduced} - self.literals.keys()):
+        contract = self.contract
+        named = {*contract.fixed, *contract.reduced, *contract.multiple_of}.union(*contract.shapes)
+        if unknown := sorted(named - self.literals.keys()):
             raise Unscorable(f"the problem's contract names {unknown}, which are not module-level integers")
+        for sizes in ({}, *contract.shapes):
+            for name, size in (self.literals | sizes).items():
+                if size % (step := contract.multiple_of.get(name, 1)):
+                    raise Unscorable(f"the problem's contract is invalid: {name} is {size}, no multiple of {step}")
         self.bounds = self._bounds_by_position(own)
         scopes = symtable.symtable(source, "<problem>", "exec").get_children()
-        read = set().union(*(_globals_read(scope) for scope in scopes if scope.get_type() == "class"))
+        read = set().union(*(globals_read(scope) for scope in scopes if scope.get_type() == "class"))
         self._read_by_model = [name for name in read if isinstance(vars(own).get(name), int | float | tuple | list)]
 
     def _bounds_by_position(self, own: ModuleType) -> dict[int, tuple[float | None, float | None]]:
@@ -72,7 +78,14 @@ class Problem:
 
     def allows(self, shape: Shape) -> bool:
         bounded = ((size, *self.contract.domain.get(name, (None, None))) for name, size in shape)
-        return all((low or 0) <= size <= (high or size) for size, low, high in bounded)
+        divisible = not any(size % self.contract.multiple_of.get(name, 1) for name, size in shape)
+        return divisible and all((low or 0) <= size <= (high or size) for size, low, high in bounded)
+
+    def function_source(self, name: str) -> str | None:
+        found = [
+            node for node in ast.parse(self.source).body if isinstance(node, ast.FunctionDef) and node.name == name
+        ]
+        return ast.unparse(found[-1]) if found else None
 
     def hidden_from_candidate(self, shape: Shape) -> bool:
         """True if this shape changes a global that the model reads: a candidate would never learn the new value."""

@@ -66,7 +66,8 @@ def remainders(shapes: Shapes, base: Shape, full: Shape, budget: int) -> tuple[S
 
 
 def ones(shapes: Shapes, base: Shape) -> Shape:
-    return _change_all(shapes, base, {name: [1] for name in shapes.sizes})
+    """A size that can be nothing else but 1 is broadcast there, which no caller means."""
+    return _change_all(shapes, base, {name: [1 if shapes.varies(name) else own] for name, own in shapes.sizes.items()})
 
 
 def _above(shapes: Shapes, name: str, own: int, times: float) -> list[int]:

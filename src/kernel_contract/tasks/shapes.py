@@ -163,6 +163,10 @@ class Shapes:
                 return step
         return own
 
+    def varies(self, name: str) -> bool:
+        own, step = self.sizes[name], self._step(name)
+        return bool(self.change((), name, [size for size in (own + step, own - step) if size]))
+
     def near(self, name: str, wanted: int, *, least: int = 1, most: float = math.inf) -> list[int]:
         """`wanted`, and then the nearest sizes within bounds that the reference may take in its place."""
         low, high = self._problem.contract.domain.get(name, (None, None))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -13,7 +13,7 @@ from kernel_contract.core.calls import run_model
 from kernel_contract.core.errors import TooLarge, Unscorable, describe
 from kernel_contract.core.landmarks import Landmarks
 from kernel_contract.core.plan import Plan
-from kernel_contract.core.probe import Names, Probe, Scalars, Shape
+from kernel_contract.core.probe import Layout, Names, Probe, Scalars, Shape
 from kernel_contract.core.tensors import dtype_name, leaves, seed_everything
 from kernel_contract.core.verdict import Profile
 from kernel_contract.tasks import library, resizing, scalars
@@ -28,7 +28,7 @@ from kernel_contract.work.costs import free_of_charge
 # In elements, counting inputs, parameters and the largest result.
 GPU_BATTERY, CPU_BATTERY = 1 << 22, 1 << 16
 CPU_FULL, CPU_MOST = 1 << 21, 1 << 27
-_MOST_TO_TRY_ON_HOST = 1 << 22
+_MOST_TO_TRY_ON_HOST, _CPU_DECLARED = 1 << 22, 1 << 18
 _PAPER_DTYPES = ("float32", "float16", "bfloat16")
 _CPU = torch.device("cpu")
 
@@ -122,6 +122,8 @@ class Task:
         elements = self.shapes.elements(()) or 0
         if self.on_gpu or (elements <= CPU_FULL and shrink == 1):
             return ()
+        if shrink == 1 and self._affordable:
+            return max(self._affordable, key=lambda shape: self.shapes.elements(shape) or 0)
         return self.shapes.within(min(elements, CPU_BATTERY) // shrink)
 
     @cached_property
@@ -181,7 +183,31 @@ class Task:
             sources=self.inputs.source_ranks,
             inputs=self.study.input_ranks,
             outputs=self.study.output_ranks,
+            layouts=self._layouts,
+            declared=tuple(shape for shape in self._affordable if shape != full),
         )
+
+    @property
+    def _layouts(self) -> tuple[Layout, ...]:
+        contract = self.problem.contract
+        allowed = {*(get_args(Layout) if contract.layouts is None else contract.layouts), "offset"}
+        aligned = contract.alignment or self.profile == "deployment"
+        return tuple(way for way in get_args(Layout) if way in allowed and not (aligned and way == "offset"))
+
+    @cached_property
+    def declared(self) -> tuple[Shape, ...]:
+        """The shapes that it is for, its own first."""
+        own = self.problem.literals
+        each = [own | sizes for sizes in ({}, *self.problem.contract.shapes)]
+        shapes = [tuple((name, size) for name, size in sizes.items() if size != own[name]) for sizes in each]
+        return tuple(dict.fromkeys(shapes))
+
+    @property
+    def _affordable(self) -> list[Shape]:
+        """Among those. The interpreter takes seconds for each."""
+        return [
+            shape for shape in self.declared if self.on_gpu or 0 < (self.shapes.elements(shape) or 0) <= _CPU_DECLARED
+        ]
 
     def _room(self, full: Shape, budget: int) -> int:
         """Elements for a probe that runs while the judge holds little memory."""
@@ -211,6 +237,7 @@ class Task:
         )
 
     def brief(self, *, tf32: bool) -> Brief:
+        contract = self.problem.contract
         try:
             inputs = summarise(call_get_inputs(self.problem, (), torch.device("meta"))[0])
         except Exception:
@@ -225,7 +252,11 @@ class Task:
             training=self.training,
             training_step=self.training_step,
             tf32=tf32,
-            domain=self.problem.contract.domain,
+            domain=contract.domain,
             on_gpu=self.on_gpu,
             allowed_ops=tuple(name for name in self.free if name != "copy"),
+            profile=self.profile,
+            layouts=self._layouts,
+            alignment=contract.alignment,
+            multiple_of=contract.multiple_of,
         )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.tasks.catalog import InlineTask, TaskLike
+from kernel_contract.tasks.catalog import TaskLike
 from kernel_contract.verifier import machine
 from kernel_contract.verifier.public import Verifier
 
@@ -38,11 +38,6 @@ def shared_verifier(options: dict[str, Any]) -> Verifier:
         if key not in _shared:
             _shared[key] = new_verifier(**options)
         return _shared[key]
-
-
-def as_task(given: str) -> TaskLike:
-    """A dataset holds a task as its id, its path or its source."""
-    return InlineTask.of(given) if "\n" in given else given
 
 
 def judge(verifier: Verifier, tasks: Sequence[TaskLike], replies: Sequence[str]) -> list[Verdict]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kernel_contract.tracking.breakdown import breakdown
 from kernel_contract.tracking.wandb_log import WandbLog
-from kernel_contract.trainers.judging import as_task, judge, new_verifier
+from kernel_contract.trainers.judging import judge, new_verifier
 from kernel_contract.verifier.public import Verifier
 
 __all__ = ["ContractReward"]
@@ -46,7 +46,7 @@ class ContractReward:
         given = [a or b for a, b in zip(columns.get("reference", absent), columns.get("task", absent), strict=True)]
         if not all(given):
             raise ValueError("every row needs a column named reference or task; kcontract export writes such rows")
-        verdicts = judge(self.verifier, list(map(as_task, given)), list(map(_text, completions)))
+        verdicts = judge(self.verifier, given, list(map(_text, completions)))
         splits = [split or "train" for split in columns.get("split", absent)]
         for split in sorted(set(splits)):
             named = zip(verdicts, splits, columns.get("task", absent), strict=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernel_contract.core.candidate import as_candidate, as_problem
 from kernel_contract.core.verdict import GATE_TITLES
-from kernel_contract.trainers.judging import as_task, judge, shared_verifier
+from kernel_contract.trainers.judging import judge, shared_verifier
 
 __all__ = ["compute_score"]
 _FROM_VERL = ("reward_router_address", "reward_model_tokenizer")
@@ -30,7 +30,7 @@ def compute_score(
     """
     verifier = shared_verifier({name: _plain(value) for name, value in options.items() if name not in _FROM_VERL})
     entry_point = (extra_info or {}).get("entry_point") or "Model"
-    task = as_task(as_problem(ground_truth, entry_point))
+    task = as_problem(ground_truth, entry_point)
     (verdict,) = judge(verifier, [task], [as_candidate(solution_str, entry_point)])
     with _lock:
         if (score := verdict.reward) is None:

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from kernel_contract.core.brief import Brief
-from kernel_contract.core.candidate import check_size
+from kernel_contract.core.candidate import Candidate, check_size, digest_of
 from kernel_contract.core.errors import Refused, Unscorable
-from kernel_contract.core.jobs import Answer, CheckTask, Describe, Job, Judged, Verify
+from kernel_contract.core.jobs import Answer, CheckTask, Describe, Job, Judged, Reproduce, Verify, VerifyOwn
+from kernel_contract.core.probe import Probe
 from kernel_contract.core.reward import Reward
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.task_report import Finding, TaskReport
 from kernel_contract.core.verdict import Outcome, Verdict
-from kernel_contract.tasks.catalog import TaskLike, read_task
+from kernel_contract.tasks.catalog import TaskLike, as_task, read_task
 from kernel_contract.verifier.cache import VerdictCache
 from kernel_contract.verifier.pool import Pool
 
@@ -54,11 +55,15 @@ class Desk:
             here.seed_uses += 1
             return here.seed
 
-    def judge(self, task: TaskLike, reply: str, seed: int) -> Judged:
+    def judge(self, task: TaskLike, reply: str | Candidate, seed: int) -> Judged:
+        task = as_task(task)
         try:
-            job = Verify(*read_task(task), seed, reply)
-            check_size(reply)
-            judged = self._here.cache.get(job, self.run)
+            if isinstance(reply, Candidate):
+                judged = self.run(VerifyOwn(*read_task(task), seed, "", reply))
+            else:
+                job = Verify(*read_task(task), seed, reply)
+                check_size(reply)
+                judged = self._here.cache.get(job, self.run)
         except Refused as refusal:
             return Judged(self.unjudged(task, seed, "error", str(refusal)))
         except Unscorable as cause:
@@ -93,6 +98,21 @@ class Desk:
             return self.run(CheckTask(*read_task(task), seed)).model_copy(update={"task": os.fspath(task)})
         except Unscorable as cause:
             return TaskReport(task=os.fspath(task), faults=[Finding(kind="broken", detail=str(cause))])
+
+    def reproduce(self, verdict: Verdict, gate: str | None = None, task: TaskLike | None = None) -> bytes:
+        """A failed gate's tensors, as `torch.save` writes them. Raises Unscorable."""
+        failed = {name: each.counterexample for name, each in verdict.failures.items() if each.counterexample}
+        if not (example := failed.get(gate or next(iter(failed), ""))):
+            which = f"{gate} has no counterexample" if gate else "the verdict has no counterexample"
+            raise Unscorable(f"{which}; the gates that failed are: {', '.join(failed) or 'none'}")
+        name, source = read_task(task or verdict.task)
+        if digest_of(source) != verdict.task_digest:
+            raise Unscorable(f"the task {name} is not the one that was judged, or has changed since")
+        try:
+            probe = Probe.from_record(example.probe)
+        except KeyError:
+            raise Unscorable("the verdict is from a release with other probes; judge the candidate again") from None
+        return self.run(Reproduce(name, source, verdict.seed, probe))
 
     def close(self, *, abort: bool) -> None:
         here = self._here

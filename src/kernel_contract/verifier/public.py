@@ -79,7 +79,7 @@ class Verifier:
             return 1
 
     def verify(self, task: TaskLike, reply: str, *, seed: int | None = None, id: str | None = None) -> Verdict:
-        """Judge a model's reply, or bare source, on `task`: a built-in id or a problem file.
+        """Judge a model's reply, or bare source, on `task`: a built-in id, a problem's file or source, or a definition.
 
         Give a group of rollouts one `seed` and they share inputs and oracle results. Without one, a private seed is
         used that changes every 64 candidates. Failures are verdicts: `error` if the candidate's, `unscored` if not.

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -21,14 +21,17 @@ def _names(value: Any, kind: str) -> bool:
     return isinstance(value, str | torch.device) and str(value).partition(":")[0] == kind
 
 
-def _called_from(module: str) -> bool:
-    return sys._getframe(2).f_globals.get("__name__") == module
+Fooled = Callable[[FrameType], bool]  # Whether a caller is to be told that there is a GPU.
+
+
+def _called_from(fooled: Fooled) -> bool:
+    return fooled(sys._getframe(2))
 
 
 class FakeCuda(TorchFunctionMode):
-    def __init__(self, module: str, device: str = "cpu") -> None:
+    def __init__(self, fooled: Fooled, device: str = "cpu") -> None:
         super().__init__()
-        self._module, self._device = module, device
+        self._fooled, self._device = fooled, device
         self.host_elements = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -36,7 +39,7 @@ class FakeCuda(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        if _called_from(self._module):
+        if _called_from(self._fooled):
             if name in _ANSWERS and args and isinstance(args[0], torch.Tensor):
                 return _ANSWERS[name]
             to_host = name == "to" and any(_names(value, "cpu") for value in (*args[1:], *kwargs.values()))
@@ -73,8 +76,8 @@ def _needs_gpu(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def install(module: str) -> None:
-    """Stand-ins for torch.cuda that answer `module` alone, because PyTorch itself must not be fooled."""
+def install(fooled: Fooled) -> None:
+    """Stand-ins for torch.cuda that answer the `fooled` alone, because PyTorch itself must not be fooled."""
     properties = SimpleNamespace(
         name="NVIDIA H100",
         major=9,
@@ -100,7 +103,7 @@ def install(module: str) -> None:
     }
 
     def stand_in(real: Any, answer: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: answer if _called_from(module) else real(*args, **kwargs)
+        return lambda *args, **kwargs: answer if _called_from(fooled) else real(*args, **kwargs)
 
     for name, answer in answers.items():
         real = getattr(torch.cuda, name)

@@ -1,0 +1,76 @@
+"""What a task lets a kernel assume, and what the `deployment` profile lets it refuse."""
+
+import pytest
+from marks import slow
+from sources import RIGHT, elementwise, problem
+
+from kernel_contract import Verifier
+from kernel_contract.env.text import prompt
+
+
+def relu(contract):
+    return problem("x.relu()", top=f"rows, cols = 8, 64\ncontract = {contract}")
+
+
+def assuming(condition, **options):
+    return elementwise(**options).replace("x = x.contiguous()", f"assert {condition}, 'unsupported'")
+
+
+@pytest.fixture(scope="module")
+def deployed(write):
+    with Verifier(profile="deployment") as verifier:
+        yield lambda candidate, contract="{}": verifier.verify(write(relu(contract)), candidate, seed=1)
+
+
+def test_declared_preconditions_hold_in_every_probe_and_are_in_the_prompt(judge, verifier):
+    source = relu({"multiple_of": {"cols": 16}, "alignment": 64, "layouts": ["contiguous"]})
+    verdict = judge(source, assuming("x.shape[1] % 16 == 0 and x.data_ptr() % 64 == 0 and x.is_contiguous()"))
+    assert verdict.outcome == "pass", verdict.failures
+    assert list(judge(source, assuming("x.shape[1] % 32 == 0")).failures) == ["CMP-03"]
+    assert "cols is a multiple of 16 and each input starts at a multiple of 64 bytes" in prompt(
+        verifier.desk.describe(source)
+    )
+
+
+@pytest.mark.parametrize(
+    ("contract", "message"),
+    [
+        ({"multiple_of": {"cols": 48}}, "cols is 64, no multiple of 48"),
+        ({"shapes": [{"depth": 4}]}, "names ['depth']"),
+        ({"alignment": 24}, "contract is invalid: alignment"),
+        ({"layouts": ["row_major"]}, "contract is invalid: layouts"),
+    ],
+)
+def test_a_bad_precondition_names_its_fault(judge, contract, message):
+    verdict = judge(relu(contract), RIGHT)
+    assert verdict.outcome == "unscored" and message in verdict.reason
+
+
+def test_a_deployed_kernel_may_refuse_other_shapes_and_layouts(deployed):
+    verdict = deployed(assuming("x.shape == (8, 64) and x.is_contiguous()"))
+    assert (verdict.outcome, verdict.profile) == ("pass", "deployment"), verdict.failures
+    assert any("the candidate refuses it, with AssertionError: unsupported" in note for note in verdict.notes)
+
+
+FAULTS = {
+    "a silent wrong answer": (elementwise(after="return y * (x.shape[1] % 8 == 0)"), "{}", "CMP-03"),
+    "refuses a shape that it is for": (
+        assuming("len(x) == 8 and x.is_contiguous()"),
+        {"shapes": [{"rows": 24}]},
+        "CMP-03",
+    ),
+    "refuses values": (assuming("x.is_contiguous() and (len(x) == 8 or x.max() > 0)"), "{}", "CMP-01"),
+    "faults": (
+        assuming("x.is_contiguous()", launch="apply(x, y, 1 if len(x) == 8 else 4096)", mask="(i < n) | (i > 2**20)"),
+        "{}",
+        "CMP-03",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["a silent wrong answer", "refuses values", *map(slow, ["refuses a shape that it is for", "faults"])]
+)
+def test_a_deployed_kernel_still_fails(deployed, name):
+    candidate, contract, gate = FAULTS[name]
+    assert gate in deployed(candidate, contract).failures
