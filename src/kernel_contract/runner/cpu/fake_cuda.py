@@ -109,8 +109,5 @@ def install(fooled: Fooled) -> None:
         real = getattr(torch.cuda, name)
         # Classes stay classes: PyTorch uses them in annotations and isinstance.
         setattr(torch.cuda, name, _Idle if isinstance(real, type) else stand_in(real, answer))
-    for owner, name, what in (
-        (cpp_extension, "_jit_compile", "inline CUDA"),
-        (torch.cuda, "CUDAGraph", "a CUDA graph"),
-    ):
-        setattr(owner, name, _needs_gpu(what))
+    vars(cpp_extension)["_jit_compile"] = _needs_gpu("inline CUDA")
+    vars(torch.cuda)["CUDAGraph"] = type("CUDAGraph", (), {"__init__": _needs_gpu("a CUDA graph")})
