@@ -25,6 +25,10 @@ def test_a_kernel_may_read_fp8(judge):
 
 
 REFERENCES = {
+    "a constant in fp32": (
+        "x @ w.T @ torch.tensor([[0.5]] * len(w), dtype=torch.float32)",
+        "torch.randn(rows, cols), torch.randn(rows, cols)",
+    ),
     "a product in bf16": ("(x * 0.5).bfloat16() @ w.T", "torch.randn(rows, cols), torch.randn(rows, cols).bfloat16()"),
     "attention in fp16": (
         "torch.nn.functional.scaled_dot_product_attention(x[None].half(), w[None], w[None])",

@@ -55,7 +55,8 @@ class Widen(TorchDispatchMode):
         narrower = (torch.float32, *(torch.float16, torch.bfloat16) * self._after_casts)
         if isinstance(result, torch.Tensor) and result.dtype in narrower and not func._schema.is_mutable:
             self.needed |= bool(result.numel())  # Checkpointing makes an empty one.
-            return result if func.is_view else result.to(self._dtype)
+            is_view = func.is_view and func is not torch.ops.aten.lift_fresh.default  # That is `torch.tensor`.
+            return result if is_view else result.to(self._dtype)
         return result
 
     def _scaled_product(self, /, **named: Any) -> torch.Tensor:
