@@ -78,7 +78,7 @@ class Case:
             return "the reference gives no subnormal result"
         if self.probe.values in STEADY and not self.reference.survey(self.given).carries_in_fp32:
             return "the reference keeps no long-lived state in fp32"
-        if self.probe.poison or any(self._finite):
+        if any(self._finite) or self.probe.poison:  # In this order: the reference must have run, or failed.
             return None
         chunks = (_computable(chunk) for y in self.expected for chunk in y.view(-1).split(_CHUNK))
         return None if any((chunk == chunk).any() for chunk in chunks) else "the reference gives no finite result"
