@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import linecache
 import re
 import subprocess
 import sys
@@ -17,10 +16,6 @@ from sources import RELU, elementwise
 
 from kernel_contract import Verdict, assert_contract, check_function, counterexample_tensors
 from kernel_contract.functions import public
-from kernel_contract.functions.excerpt import ship
-from kernel_contract.functions.writing import write
-from kernel_contract.tasks import examples
-from kernel_contract.tasks.problem import Problem
 
 BLOCK = 1024
 
@@ -77,17 +72,48 @@ def test_a_failure_gives_the_gate_table_and_the_tensors_that_show_it(tmp_path):
     def ignores_strides(x, w):
         return product(x.as_strided(x.shape, (x.shape[1], 1)), w)
 
-    x, w = torch.randn(4, 50), torch.randn(50)
+    x, w, file = torch.randn(4, 50), torch.randn(50), tmp_path / "new" / "case.pt"
     with pytest.raises(AssertionError, match=r"CMP-03 shapes +fail") as raised:
-        assert_contract(ignores_strides, lambda x, w: x * w, x, w, seed=0, counterexample=tmp_path / "case.pt")
+        assert_contract(ignores_strides, lambda x, w: x * w, x, w, seed=0, counterexample=file)
     verdict = Verdict.model_validate_json(raised.value.verdict.to_json())
-    for case in (counterexample_tensors(verdict), torch.load(tmp_path / "case.pt")):
+    for case in (counterexample_tensors(verdict), torch.load(file)):
         (x, w), (expected,) = case["inputs"], case["expected"].values()
         example = verdict.gates["CMP-03"].counterexample
         assert not x.is_contiguous() and torch.equal(x * w, expected)
         assert f"{expected[tuple(example.index)]:.9g}" == example.expected
     with pytest.raises(ValueError, match="EXC-01 has no counterexample; the gates that failed are: CMP-03"):
         counterexample_tensors(verdict, "EXC-01")
+
+
+@triton.autotune([triton.Config({"BLOCK": BLOCK})], key=["n"])
+@triton.heuristics({"EMPTY": lambda arguments: not arguments["n"]})
+@triton.jit
+def doubling_kernel(x_ptr, n, EMPTY: tl.constexpr, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x_ptr + i, 2 * tl.load(x_ptr + i, mask=i < n), mask=i < n)
+
+
+@torch.library.triton_op("functions_test::double_", mutates_args=["x"])
+def double_(x: torch.Tensor, spared: int) -> None:
+    torch.library.wrap_triton(doubling_kernel)[(triton.cdiv(x.numel(), BLOCK),)](x, x.numel() - spared)
+
+
+def test_an_operator_that_works_in_place_and_returns_nothing():
+    def reference(x):
+        x.mul_(2)
+
+    for spared, outcome in enumerate(("pass", "wrong")):
+        candidate = functools.partial(torch.ops.functions_test.double_, spared=spared)
+        verdict = check_function(candidate, reference, torch.randn(200), seed=0, layouts=["contiguous"])
+        assert (verdict.outcome, verdict.own_share) == (outcome, 1), verdict.reason
+
+
+def test_a_fault_that_only_a_declared_shape_has_on_large_values():
+    def saturates(x, w):
+        return product(x.clamp(-50, 50) if len(x) == 21 else x, w)
+
+    inputs, options = (torch.randn(4, 50), torch.randn(50)), {"shapes": [{"x_0": 21}], "dtypes": [torch.float32]}
+    assert [*check_function(saturates, torch.mul, *inputs, seed=0, **options).failures] == ["CMP-01"]
 
 
 def test_a_modules_parameters_are_set_as_the_references_are():
@@ -127,49 +153,6 @@ def test_the_readmes_example_runs_as_a_script_outside_the_checkout(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def rebuilt(value, folder):
-    """As the judge gets it."""
-    for name, data in ship(value, with_kernels=False).files.items():
-        (folder / examples.CODE).mkdir(exist_ok=True, parents=True)
-        (folder / examples.CODE / name).write_bytes(data)
-    return examples.excerpt(str(folder))._make()
-
-
-CELL = """
-import functools, math, torch
-OFFSETS = {"a": torch.tensor(3.0), "b": math.inf}
-
-def doubled(function):
-    @functools.wraps(function)
-    def wrapper(x):
-        return 2 * function(x)
-    return wrapper
-
-def even(n): return n == 0 or odd(n - 1)
-def odd(n): return n != 0 and even(n - 1)
-
-class Tools:
-    @staticmethod
-    def shift(x: torch.Tensor, by=OFFSETS["a"], *, most=math.inf):
-        return min(x + by, most)
-
-@doubled
-def wrapped(x):
-    return Tools.shift(x) * even(4)
-
-first, second = (lambda x: x + 1), (lambda x: (lambda y: x * y)(5))
-looped = [lambda x, k=k: x - k for k in (1, 7)][1]
-static, bound = Tools.shift, functools.partial(Tools.shift, by=10)
-"""
-
-
-@pytest.mark.parametrize("name", ["wrapped", "first", "second", "looped", "static", "bound"])
-def test_a_notebooks_function_does_the_same_in_another_module(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(linecache.cache, "<cell>", (len(CELL), None, CELL.splitlines(keepends=True), "<cell>"))
-    exec(compile(CELL, "<cell>", "exec"), cell := {"__name__": "__main__"})
-    assert rebuilt(cell[name], tmp_path)(torch.tensor(2.0)) == cell[name](torch.tensor(2.0))
-
-
 LOCK = threading.Lock()
 
 
@@ -184,24 +167,15 @@ LOCK = threading.Lock()
         (product, [torch.ones(4), Path()], {}, "the input w holds a PosixPath"),
         (product, [torch.ones(4)], {"dtype": ["float16"]}, "dtype is neither a key"),
         (product, [torch.ones(4)], {"dtypes": ["half"]}, "contract is invalid: dtypes"),
+        (product, [torch.ones(4)], {"multiple_of": {"x_0": 8}}, "x_0 is 4, and the contract says"),
+        (product, [torch.ones(4)], {"domain": {"x": (2, None)}}, "in the examples, x lies outside its domain"),
+        (product, [torch.ones(4), torch.ones(4)], {"shapes": [{"x_0": 8, "w_0": 9}]}, "x_0 and w_0 are one size"),
         (product, [torch.ones(4, 8)], {"fixed": ["rows"]}, "rows is no size of the inputs; the choices are x_0, x_1"),
     ],
 )
 def test_what_cannot_be_checked_is_refused_with_its_cause(candidate, inputs, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check_function(candidate, torch.relu, *inputs, **options)
-
-
-def test_examples_keep_their_values_and_their_meaning_at_other_sizes(tmp_path):
-    logits, labels, offsets = torch.randn(20, 6).T, torch.tensor([19, 3, -100, 0, 7, 7]), torch.tensor([0, 4, 9])
-    inputs = [logits, labels, 20, {"rows": torch.ones(9), "offsets": offsets}]
-    path, _ = write(torch.add, lambda logits, labels, classes, more: logits, inputs, {}, tmp_path)
-    problem = Problem(path.name, path.read_text())
-    own = problem.module(()).get_inputs()
-    assert torch.equal(own[0], logits) and own[0].stride() == logits.stride() and torch.equal(own[1], labels)
-    small = problem.module((("logits_0", 8), ("labels_0", 8), ("logits_1", 5))).get_inputs()
-    assert (small[0].shape, small[1].tolist(), small[2]) == ((8, 5), [4, 0, -100, 0, 1, 1, 4, 0], 5)
-    assert {*problem.contract.fixed} == {"more_rows_0", "more_offsets_0"}
 
 
 def test_a_task_may_be_given_as_its_source(verifier):

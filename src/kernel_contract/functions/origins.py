@@ -7,6 +7,9 @@ import sys
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any
+from unittest import TestCase
+
+import torch
 
 Written = FunctionType | type
 Node = ast.FunctionDef | ast.Lambda | ast.ClassDef
@@ -23,12 +26,25 @@ def written(value: object) -> Written | None:
     while not isinstance(value, type | MethodType):
         home = type(value).__module__
         name = next((name for prefix, name in _INNER.items() if home.startswith(prefix)), "__wrapped__")
-        if not callable(value) or not callable(inner := inspect.getattr_static(value, name, None)):
+        inner = inspect.getattr_static(value, name, None)
+        if not (_runs(value) and _runs(inner)):
             break
+        if getattr(inner, "__module__", None) == "torch._library.triton":  # A triton_op wraps it once more.
+            inner = inspect.getclosurevars(inner).nonlocals["fn"]
         value = inner
     if isinstance(value, staticmethod | classmethod):
         return written(value.__func__)
     return value if isinstance(value, Written) else None
+
+
+def _runs(value: object) -> bool:
+    return callable(value) or type(value).__module__ == "triton.runtime.autotuner"
+
+
+def is_test(value: object) -> bool:
+    """A class of tests, or the `self` of one."""
+    kind = value if isinstance(value, type) else type(value)
+    return issubclass(kind, TestCase) or (kind.__name__.startswith("Test") and not issubclass(kind, torch.nn.Module))
 
 
 def functions_of(found: Written) -> list[FunctionType]:
@@ -64,13 +80,25 @@ def node_of(found: Written) -> Node:
         tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
         if nodes := [node for node in ast.walk(tree) if isinstance(node, Node) and _is_it(node, found, code)]:
             return nodes[-1]  # The innermost.
-    if isinstance(found, type):
-        with suppress(OSError, TypeError):
-            lines, start = inspect.findsource(found)
-            classes = (node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, ast.ClassDef))
-            if node := next((node for node in classes if node.name == found.__name__ and node.lineno > start), None):
-                return node
+    if isinstance(found, type) and (node := _without_methods(found)):
+        return node
     raise Unsendable(f"the source of {found.__qualname__} is in no file and no notebook cell")
+
+
+def _without_methods(found: type) -> ast.ClassDef | None:
+    """No code object says where such a class is. In a notebook, the latest of its name counts."""
+    with suppress(OSError, TypeError):
+        lines, start = inspect.findsource(found)
+        classes = (node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, ast.ClassDef))
+        if node := next((node for node in classes if node.name == found.__name__ and node.lineno > start), None):
+            return node
+    cells = [name for name, entry in linecache.cache.items() if len(entry) > 1 and entry[1] is None]
+    for name in reversed(cells) if found.__module__ == "__main__" else ():
+        with suppress(SyntaxError):
+            for each in ast.walk(ast.parse("".join(linecache.getlines(name)))):
+                if isinstance(each, ast.ClassDef) and each.name == found.__name__:
+                    return each
+    return None
 
 
 def _is_it(node: Node, found: Written, code: CodeType) -> bool:

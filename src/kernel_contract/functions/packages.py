@@ -11,7 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from kernel_contract.functions.origins import Unsendable, functions_of, names_used, surroundings, written
+from kernel_contract.functions.origins import (
+    Unsendable,
+    Written,
+    functions_of,
+    is_test,
+    names_used,
+    surroundings,
+    written,
+)
 
 _LIBRARIES = {"torch", "triton", "numpy", "kernel_contract", "__main__", *sys.stdlib_module_names}
 _SUFFIXES = {".py", ".so", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".ptx", ".cubin", ".json", ".yaml"}
@@ -60,12 +68,29 @@ class Packages:
         """`with_kernels` also copies installed packages that hold Triton kernels which the callable may reach."""
         self.files: dict[str, bytes] = {}
         self.code: dict[str, str] = {}  # Of the copied modules that the callable reaches.
-        self._with_kernels, self._copied, self._followed = with_kernels, set[str](), set[object]()
+        self.followed: set[Written] = set()
+        self.used: set[str] = set()  # The names of variables and attributes in those.
+        self._with_kernels, self._copied, self._own = with_kernels, set[str](), set[str]()
+        self._modules: set[ModuleType] = set()
+
+    def is_own(self, module: object) -> bool:
+        return str(module).partition(".")[0] in self._own
+
+    @property
+    def own_files(self) -> dict[str, bytes]:
+        return {name: data for name, data in self.files.items() if self.is_own(name.partition("/")[0])}
+
+    @property
+    def own_modules(self) -> list[ModuleType]:
+        """That the callable reaches."""
+        found = (module for module in self._modules if self.is_own(module.__name__) and importable(module.__name__))
+        return sorted(found, key=lambda module: module.__name__)
 
     def need(self, module: str) -> None:
         """Copy it if it is the user's own, with all of theirs that it imports."""
         top = module.partition(".")[0]
         if top not in _LIBRARIES and not all(map(_installed, _places(top))):
+            self._own.add(top)
             for name, content in self._copy(top).items():
                 with suppress(SyntaxError, ValueError):
                     for other in imports(ast.parse(content if name.endswith(".py") else "")):
@@ -74,20 +99,25 @@ class Packages:
     def follow(self, value: object) -> None:
         """Note the code that it may call."""
         pending = [value]
-        while pending and len(self._followed) < _MOST_FOLLOWED:
-            if not (found := written(value := pending.pop())) or found in self._followed:
+        while pending and len(self.followed) < _MOST_FOLLOWED:
+            value = pending.pop()
+            found = written(value) or type(value)  # An object's methods are its class's.
+            if found in self.followed or is_test(found):
                 continue
-            self._followed.add(found)
-            if (top := str(found.__module__).partition(".")[0]) in _LIBRARIES:
+            self.followed.add(found)
+            if (top := str(found.__module__).partition(".")[0]) in _LIBRARIES - {"__main__"}:
                 continue
             if importable(found.__module__):
                 self.code[f"{found.__module__}.py"] = _text(found.__module__) or ""
+                self._modules.add(sys.modules[found.__module__])
                 self.need(top)
                 if self._with_kernels and top not in self._copied and _has_kernels(top):
                     self._copy(top)
             scope = surroundings(found)
             names = set[str]().union(*(names_used(function.__code__) for function in functions_of(found)))
-            pending += _reached(scope, names, set()) + list(getattr(found, "__bases__", ()))
+            pending += _reached(scope, names, opened := set[ModuleType]()) + list(getattr(found, "__bases__", ()))
+            self._modules |= opened
+            self.used |= names
 
     def _copy(self, top: str) -> dict[str, bytes]:
         """Gives the files, unless it has them already."""

@@ -65,6 +65,8 @@ def check_function(
     call. Raises TypeError or ValueError for arguments that cannot be checked.
     """
     contract, options = _parted(options)
+    if counterexample:
+        Path(counterexample).parent.mkdir(parents=True, exist_ok=True)
     verifier = _verifier(options)
     problem, own = write(candidate, reference, list(inputs), contract, Path(_root().name, str(threading.get_ident())))
     verdict = verifier.desk.judge(problem, own, verifier.desk.private_seed() if seed is None else int(seed)).verdict

@@ -7,53 +7,71 @@ from typing import Any
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from kernel_contract.functions.ties import Group
+
 _LEAST_PASSED_SIZE = 8  # A smaller integer argument is an axis or a count, though it may equal a size.
+_LENGTH = re.compile(r"(^|_)(seq|kv)?(len(gth)?s?|counts?)($|_)", re.IGNORECASE)
+# The sizes that integers may point into, how far the highest stays below the least of them, and whether it may grow.
+Bound = tuple[list[str], int, bool]
 
 
 @dataclass
 class Sizes:
-    """`x_1` is dimension 1 of `x`. Dimensions of one value, equally far from the last, are one size."""
+    """`x_1` is dimension 1 of `x`."""
 
     values: dict[str, int] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # For every dimension, the first that is the same size.
     fixed: list[str] = field(default_factory=list)
     # For each leaf of the inputs.
     dims: list[list[str | None]] = field(default_factory=list)
-    bounds: list[tuple[list[str], int]] = field(default_factory=list)  # The sizes that its integers point into.
+    bounds: list[Bound] = field(default_factory=list)
 
 
-def sizes_of(names: list[str], inputs: list[Any]) -> Sizes:
+def sizes_of(names: list[str], inputs: list[Any], groups: list[Group], highest: dict[str, float | None]) -> Sizes:
+    """`highest` has the upper bounds that are declared."""
     leaves = [
-        (re.sub(r"\W+", "_", name + keystr(path)).rstrip("_"), leaf)
+        (name, re.sub(r"\W+", "_", name + keystr(path)).rstrip("_"), leaf)
         for name, value in zip(names, inputs, strict=True)
         for path, leaf in tree_flatten_with_path(value)[0]
     ]
-    sizes, first = Sizes(), dict[tuple[int, int], str]()
-    for label, x in leaves:
+    sizes, first = Sizes(), {member: min(group) for group in groups for member in group}
+    for place, (_, label, x) in enumerate(leaves):
         shape = x.shape if isinstance(x, torch.Tensor) else ()
         for dim, size in enumerate(shape):
-            if size > 1:
-                sizes.aliases[f"{label}_{dim}"] = name = first.setdefault((size, dim - len(shape)), f"{label}_{dim}")
+            if (place, dim) in first:
+                leader, its_dim = first[place, dim]
+                sizes.aliases[f"{label}_{dim}"] = name = f"{leaves[leader][1]}_{its_dim}"
                 sizes.values[name] = size
         sizes.dims.append([sizes.aliases.get(f"{label}_{dim}") for dim in range(len(shape))])
-    for (_, x), dims in zip(leaves, sizes.dims, strict=True):
+    for (name, label, x), dims in zip(leaves, sizes.dims, strict=True):
         if type(x) is int and x >= _LEAST_PASSED_SIZE:
             dims += [name for name, size in sizes.values.items() if size == x][-1:]
-        bounds, most = _pointed_into(x, sizes.values)
-        sizes.bounds.append((bounds, most))
-        if bounds and _has_structure(x):
-            sizes.fixed += filter(None, (*dims, *bounds))
+        sizes.bounds.append(bound := _pointed_into(label, x, dims, sizes.values, highest.get(name)))
+        if bound[0] and _has_structure(x):
+            sizes.fixed += filter(None, (*dims, *bound[0]))
     return sizes
 
 
-def _pointed_into(x: object, values: dict[str, int]) -> tuple[list[str], int]:
+def _pointed_into(label: str, x: object, own: list[str | None], values: dict[str, int], top: float | None) -> Bound:
+    """Where that is in doubt, the integers stay within every size that could hold them."""
     if not isinstance(x, torch.Tensor) or x.dtype not in (torch.int32, torch.int64) or not x.numel():
-        return [], 0
-    highest = int(x.max())
-    most = min((size for size in values.values() if size >= highest > 1), default=0)
-    if most == highest and (x == 0).any() and not _has_structure(x):  # Indices, whose last happens to equal a size.
-        most = min((size for size in values.values() if size > highest), default=most)
-    return [name for name, size in values.items() if size == most], most
+        return [], 0, False
+
+    def named(*wanted: float) -> list[str]:
+        found = [name for name, size in values.items() if size in wanted]
+        return [name for name in found if name not in own] or found
+
+    highest, length = int(x.max()), bool(_LENGTH.search(label))
+    larger = [size for size in values.values() if size > highest]
+    for gap in (0, 1) if length else (1, 0):
+        if top is not None and named(top + gap):
+            return named(top + gap), gap, True
+    if _has_structure(x) and (last := named(highest + (len(x) == highest + 1))):
+        return last, int(len(x) == highest + 1), False
+    if named(highest) and (length or not larger or not (x == 0).any()):
+        return named(highest), 0, True
+    near = top is None and highest > 1 and 2 * highest >= min(larger, default=0)
+    return named(*larger) if highest > 0 else [], int(not length), near or (length and top is None)
 
 
 def _has_structure(x: torch.Tensor) -> bool:

@@ -25,7 +25,7 @@ def excerpt(folder: str) -> Any:
     if code not in _on_path:
         if _on_path:
             other, tops = _on_path.popitem()
-            sys.path.remove(other)
+            sys.path[:] = [folder for folder in sys.path if folder != other]
             _modules(other).update(_unloaded(tops))
         _on_path[code] = {path.name.partition(".")[0] for path in Path(code).iterdir()}
         _unloaded(_on_path[code])
@@ -49,7 +49,7 @@ def fitted(folder: str, **sizes: int) -> list[Any]:
     """The examples, cut or repeated to these sizes."""
     stored, device = _examples(folder), torch.empty(0).device
     flat, structure = tree_flatten(stored["inputs"])
-    for place, (x, dims, (bounds, most)) in enumerate(zip(flat, stored["dims"], stored["bounds"], strict=True)):
+    for place, (x, dims, (bounds, gap, grows)) in enumerate(zip(flat, stored["dims"], stored["bounds"], strict=True)):
         if not isinstance(x, torch.Tensor):
             flat[place] = sizes[dims[0]] if dims else x
             continue
@@ -58,7 +58,14 @@ def fitted(folder: str, **sizes: int) -> list[Any]:
         for dim, name in enumerate(dims):
             if name and sizes[name] != x.shape[dim]:
                 x = x.index_select(dim, torch.arange(sizes[name]) % x.shape[dim])
-        if bounds:  # Indices and lengths follow the size that they point into.
-            x = x.where(x < 0, (x.long() * min(sizes[name] for name in bounds) // most).to(x.dtype))
+        if bounds and sizes != stored["sizes"]:  # Indices and lengths follow the size that they point into.
+            x = _stretched(x, min(sizes[name] for name in bounds) - gap, grows=grows)
         flat[place] = x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())])
     return list(tree_unflatten(flat, structure))
+
+
+def _stretched(x: torch.Tensor, most: int, *, grows: bool) -> torch.Tensor:
+    """The highest becomes `most`. Zeros and negative marks stay, and nothing else becomes 0 if it need not."""
+    highest = x.max().clamp(min=1)
+    scaled = x.long() * (most if grows else highest.clamp(max=most)) // highest
+    return x.where(x <= 0, scaled.clamp(min=min(most, 1)).to(x.dtype))

@@ -90,8 +90,9 @@ def study(build: Callable[[int], Any], draw: Callable[[], list[Any]]) -> Study:
     versions = [tensor._version for tensor in inputs]
     with torch.no_grad(), Survey() as survey:
         outputs = {path: y for path, y in walk(model(*arguments)) if isinstance(y, torch.Tensor)}
-    if not outputs:
-        raise Unscorable("the problem's reference returns no tensor")
+    written = tuple(place for place, x in enumerate(inputs) if x._version != versions[place])
+    if not outputs and not written:
+        raise Unscorable("the problem's reference returns no tensor, and changes none")
     if any(tensor.is_complex() for tensor in (*inputs, *outputs.values())):
         raise Unscorable("the problem has complex inputs or outputs, which are not supported")
     borrowed = {x.untyped_storage().data_ptr() for x in (*inputs, *dict(held_tensors(model)).values()) if x.numel()}
@@ -110,7 +111,7 @@ def study(build: Callable[[int], Any], draw: Callable[[], list[Any]]) -> Study:
         input_ranks=tuple(x.dim() for x in inputs),
         output_ranks=tuple(y.dim() * y.is_floating_point() for y in outputs.values()),
         ragged=survey.ragged,
-        written=tuple(place for place, x in enumerate(inputs) if x._version != versions[place]),
+        written=written,
         shared=tuple(place for place, y in enumerate(outputs.values()) if y.untyped_storage().data_ptr() in borrowed),
         state=state,
         remembers=remembers,
