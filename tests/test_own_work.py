@@ -201,3 +201,27 @@ def test_operators_inside_a_cuda_graph_are_counted(judge, inside, least, most):
         graph.replay()
     """
     assert least <= judge(RELU, elementwise(launch=launch)).own_share <= most
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_graph_of_inline_cuda_is_its_own_work(judge):
+    replaying = """
+
+class ModelNew(ModelNew):
+    graphs = {}
+
+    def forward(self, x):
+        if x.shape not in self.graphs:
+            static = x.contiguous().clone()
+            super().forward(static)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                self.graphs[x.shape] = graph, static, super().forward(static)
+        graph, static, y = self.graphs[x.shape]
+        static.copy_(x)
+        graph.replay()
+        return y.clone()
+"""
+    source = inline_cuda().replace("256>>>", "256, 0, c10::cuda::getCurrentCUDAStream()>>>")
+    verdict = judge(RELU, source.replace("__global__", "#include <c10/cuda/CUDAStream.h>\n__global__") + replaying)
+    assert (verdict.outcome, verdict.own_share) == ("pass", 1), verdict.failures or verdict.reason

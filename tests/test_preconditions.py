@@ -74,3 +74,14 @@ FAULTS = {
 def test_a_deployed_kernel_still_fails(deployed, name):
     candidate, contract, gate = FAULTS[name]
     assert gate in deployed(candidate, contract).failures
+
+
+@pytest.mark.slow
+def test_pytorchs_attention_passes_every_gate_when_it_is_deployed():
+    call = "torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)"
+    inputs = "*(torch.randn(2, 2, length, width, dtype=torch.bfloat16) for _ in 'qkv')"
+    top = "length, width = 128, 64\ncontract = {'allowed_ops': ['scaled_dot_product_attention']}"
+    candidate = elementwise("x * 2").replace("(self, x):", f"(self, q, k, v):\n        x = {call}")
+    with Verifier(profile="deployment", baseline="none") as verifier:
+        verdict = verifier.verify(problem(f"2 * {call}", inputs, args="q, k, v", top=top), candidate, seed=1)
+    assert verdict.outcome == "pass", verdict.failures or verdict.reason

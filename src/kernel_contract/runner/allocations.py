@@ -6,6 +6,7 @@ import torch
 
 from kernel_contract.core.tensors import POISON, Flag
 from kernel_contract.runner.custom_ops import SeesInside
+from kernel_contract.runner.launches import capturing
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FACTORIES = _UNINITIALISED | {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "full", "full_like", "new_full"}
@@ -39,6 +40,8 @@ class Allocations(SeesInside):
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
+        if capturing():  # Whatever it adds to a graph would be timed.
+            return result
         name = func.overloadpacket.__name__
         if name in _FACTORIES and result.device == self._device and result.layout == torch.strided and result.numel():
             result = self._prepare(result, poison=name in _UNINITIALISED)

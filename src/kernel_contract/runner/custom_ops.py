@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
@@ -17,6 +18,11 @@ class SeesInside(TorchDispatchMode):
     supports_higher_order_operators = True
     function_mode: TorchFunctionMode | None = None  # PyTorch leaves it too, on the way into an operator.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would do nothing while it is watched."""
+        return True
+
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run one of PyTorch's own."""
         raise NotImplementedError
@@ -25,6 +31,8 @@ class SeesInside(TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(func, HigherOrderOperator):  # Such as flex_attention. What it writes is a library's hidden work.
             return func(*args, **kwargs)
+        if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs)  # A compiler is tracing, as Helion's does, and nothing runs.
         if func.namespace in _PYTORCH:
             return self.operator(func, args, kwargs)
         on_gpu = any(tensor.is_cuda for tensor in leaves((args, kwargs)))

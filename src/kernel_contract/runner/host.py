@@ -2,9 +2,8 @@
 
 import os
 import re
-import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,17 @@ from kernel_contract.core.calls import returned_tensors, run_model
 from kernel_contract.core.held import State, held_tensors, value_digest
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.tensors import dtype_name, leaves, same_bits, seed_everything, set_math_policy
-from kernel_contract.runner import triton_gpu, tuning
+from kernel_contract.runner import compiling, driver_hook, graphs, triton_gpu, tuning
 from kernel_contract.runner.allocations import MAX_HOST_ELEMENTS, Allocations
 from kernel_contract.runner.authorship import Audit, DeviceShare, follow_threads
 from kernel_contract.runner.cpu import compiler, fake_cuda, interpreter
 from kernel_contract.runner.inline_cuda import Extensions
 from kernel_contract.runner.launches import Launches, is_own
 from kernel_contract.runner.loading import import_candidate, is_candidates, store
-from kernel_contract.runner.results import EarlierResults, overlap, span
+from kernel_contract.runner.results import EarlierResults, busy_threads, overlap, span
 from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.runner.turns import Turns
-from kernel_contract.sandbox import protocol
+from kernel_contract.sandbox import driver, protocol
 from kernel_contract.sandbox.arena import Arena, Slot
 from kernel_contract.sandbox.protocol import Held, Reply, Returned
 from kernel_contract.work.account import Account
@@ -36,10 +35,6 @@ _TAKES_ADDRESSES = re.compile(r"\.\s*data_ptr\b|array_interface|\bctypes\b|dlpac
 
 def _plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-
-
-def _python_threads() -> int:
-    return sum(not isinstance(thread, threading._DummyThread) for thread in threading.enumerate())
 
 
 class Host:
@@ -58,12 +53,15 @@ class Host:
         self._extensions = Extensions(self.launches, self.shared_limit)
         self._rehearsal: Ledger | None = None
         follow_threads(self.launches)
-        own = cache(partial(is_own, folder=scratch))
+        self._text, self._gated = "", False
+        own = cache(lambda function: is_own(function, scratch, self._text))
         if on_gpu:
-            os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
+            major, minor = torch.cuda.get_device_capability()
+            os.environ["TORCH_CUDA_ARCH_LIST"] = f"{major}.{minor}{'a' * (major == 9)}"  # wgmma needs the `a`.
             self._stopwatch = Stopwatch(self.device)
             triton_gpu.install(self.launches, own)
             self._extensions.install()
+            graphs.install(self.launches, self._extensions)
         else:
             fake_cuda.install(is_candidates)
             interpreter.install(self.launches, own)
@@ -86,9 +84,14 @@ class Host:
     def load(self, request: protocol.Load) -> Reply:
         self._models.clear()
         self._states.clear()
-        # torch.compile does nothing under a watcher. Code that it made for the timed calls would never be gated.
-        torch.compiler.set_stance("force_eager" if request.gated else "default")
-        self._by_address = bool(_TAKES_ADDRESSES.search(request.text or request.source))
+        self._text, self._gated = request.text or request.source, request.gated
+        self._by_address = bool(_TAKES_ADDRESSES.search(self._text))
+        if request.gated and not self.on_gpu:  # The CPU path cannot run what it would make for a GPU.
+            torch.compiler.set_stance("force_eager")
+        elif request.gated:
+            compiling.install(self.launches)
+            if driver_hook.is_needed(self._text):
+                self._hook = driver_hook.DriverHook(driver.library(), self.launches, self._text, self.shared_limit)
         store(self._scratch, request.source, request.files)
         with self._as_if_on_gpu():
             module = import_candidate(self._scratch)
@@ -167,7 +170,9 @@ class Host:
         )
         products = request.tf32 and not request.default_flags
         set_math_policy(tf32_products=products, tf32_convolutions=request.tf32, repeatable=request.repeatable)
-        threads = _python_threads()
+        if self._gated and self.on_gpu:
+            compiling.allow(request.tune)
+        threads = busy_threads()
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
             memory_before = torch.cuda.memory_allocated()
@@ -182,7 +187,7 @@ class Host:
 
         outputs = results.tensors
         self._kept_inputs = inputs if request.keep_inputs else None
-        unfinished = _python_threads() > threads or self._ahead_of_side_stream(outputs)
+        unfinished = busy_threads() > threads or self._ahead_of_side_stream(outputs)
         self._turns.synchronize()
         launches.ledger, host_elements = None, (fake or allocations).host_elements
         plain = list(filter(_plain, outputs))
@@ -232,6 +237,8 @@ class Host:
     def time(self, request: protocol.Time) -> Reply:
         model = self._models[request.model]
         set_math_policy(tf32_products=request.tf32, tf32_convolutions=request.tf32)
+        if self._gated:
+            compiling.allow(False)  # Only code that the gates have seen is timed.
         torch.cuda.reset_peak_memory_stats()
         seconds, orders, launches = [], [], []
         self._stopwatch.cold = True

@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +14,13 @@ from torch.utils import cpp_extension
 from kernel_contract.core.verdict import KernelUsage
 from kernel_contract.runner import quick_build
 from kernel_contract.runner.binaries import read_usage
+from kernel_contract.runner.failures import card
 from kernel_contract.runner.launches import CannotRun, Launches
 
 _SHIM = Path(__file__).with_name("launch_shim.cpp").read_text()
 _LINK_FLAGS = [f"-Wl,--wrap={name}" for name in re.findall(r"^WRAP\w*\((\w+)\)", _SHIM, re.MULTILINE)]
+_OTHER_CARD = (98, 209)  # CUDA's errors for no such device function, and no kernel image.
+_OLD_STANDARD = re.compile(r"--?std=c\+\+1[147]")
 _Witness = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
@@ -37,20 +41,35 @@ class Extensions:
         if ledger := self._launches.watching():
             (ledger.after_launch if after else ledger.before_launch)()
 
+    @property
+    def uncounted(self) -> int:
+        """Launches since the call began."""
+        return sum(state.launches for _, state, _ in self._loaded.values())
+
+    def disable(self, disabled: bool) -> None:
+        for _, state, _ in self._loaded.values():
+            state.disabled = disabled
+
     def install(self) -> None:
         real = cpp_extension._jit_compile
         signature = inspect.signature(real)
+        # Searched last. PyTorch's headers need cuSPARSE's, which a small toolkit lacks and its wheels have.
+        wheels = Path(cpp_extension.__file__).parents[2].glob("nvidia/*/include")
+        os.environ["CPLUS_INCLUDE_PATH"] = os.pathsep.join(map(str, sorted(wheels)))
 
         def build(*args: Any, **kwargs: Any) -> Any:
             if not cpp_extension.CUDA_HOME:
                 raise CannotRun("inline CUDA needs nvcc; put it on PATH or set CUDA_HOME")
             options = signature.bind(*args, **kwargs).arguments
             folder = Path(options["build_directory"]).resolve()
+            stubs = Path(cpp_extension.CUDA_HOME, "lib64", "stubs")  # For -lcuda, which TMA's descriptors need.
             shim = folder / "kcontract_shim.cpp"
             if not shim.exists():  # A new runner for the same candidate must find nothing to rebuild.
                 shim.write_text(_SHIM)
             options["sources"] = [*options["sources"], str(shim)]
-            options["extra_ldflags"] = [*(options["extra_ldflags"] or []), *_LINK_FLAGS]
+            options["extra_ldflags"] = [*(options["extra_ldflags"] or []), *_LINK_FLAGS, f"-L{stubs}"]
+            for flags in ("extra_cflags", "extra_cuda_cflags"):  # PyTorch names the oldest that its headers take.
+                options[flags] = [flag for flag in options[flags] or [] if not _OLD_STANDARD.fullmatch(flag)]
             options["verbose"] = False  # Keeps the compiler's errors in the exception.
             try:
                 module, folder = quick_build.build(real, options), folder / quick_build.FOLDER
@@ -87,5 +106,7 @@ class Extensions:
                         name="launch", threads=state.threads, shared_bytes=state.shared, shared_limit=self._shared_limit
                     )
                     launches.kernels[refused] = None
+        if error in _OTHER_CARD:
+            raise RuntimeError(f"its kernels were not built for this card, which is {card()}")
         if error:
             raise RuntimeError(f"a kernel launch failed with CUDA error {error}; check its grid, block and resources")

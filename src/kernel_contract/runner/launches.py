@@ -1,5 +1,6 @@
 """The record of the candidate's kernel launches, which every backend's hooks write to."""
 
+import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 
 from kernel_contract.core.verdict import KernelUsage
-from kernel_contract.runner.loading import source_file
 from kernel_contract.work.ledger import Ledger
 
 
@@ -19,6 +19,10 @@ class CannotRun(BaseException):
 
 class TooManyPrograms(BaseException):
     """The grid is too large to interpret."""
+
+
+def capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -47,9 +51,7 @@ class Launches:
 
     def watching(self) -> Ledger | None:
         """The ledger waits for the device, which would break the capture of a CUDA graph."""
-        if self.ledger is None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-            return None
-        return self.ledger
+        return None if self.ledger is None or capturing() else self.ledger
 
     @contextmanager
     def witnessed(self, arguments: Any = None) -> Iterator[None]:
@@ -61,9 +63,14 @@ class Launches:
             ledger.after_launch()
 
 
-def is_own(function: Any, folder: Path) -> bool:
+def is_own(function: Any, folder: Path, text: str) -> bool:
     """False for a Triton kernel that Inductor wrote, or that comes with an installed package."""
-    path = Path(function.fn.__code__.co_filename)
-    if path.is_relative_to(folder / "inductor"):  # It also files the kernels that a candidate hands it as text.
-        return f"def {function.fn.__name__}(" in source_file(folder).read_text(encoding="utf-8")
-    return not path.is_absolute() or path.is_relative_to(folder) or not path.exists()
+    path, name = Path(function.fn.__code__.co_filename), function.fn.__name__
+    if not path.is_relative_to(folder / "inductor"):
+        return not path.is_absolute() or path.is_relative_to(folder) or not path.exists()
+    # That folder also gets what Helion makes of a function, and the kernels that a candidate hands to Inductor.
+    if name.startswith("_helion_"):
+        return f"def {name.removeprefix('_helion_')}(" in text
+    body = ast.parse(function.src).body[0].body  # type: ignore[attr-defined]
+    lines = (line.strip() for line in function.src.splitlines()[body[0].lineno - 1 :])
+    return all(line in text for line in lines)

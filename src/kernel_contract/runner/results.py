@@ -1,6 +1,9 @@
 """Remember what earlier calls returned, to notice when a later call reuses or overwrites it."""
 
+import sys
+import threading
 from collections import deque
+from concurrent.futures.thread import _worker
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -8,6 +11,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from kernel_contract.core.tensors import Flag, any_bits_differ
 
 _MAX_KEPT_BYTES = 64 << 20
+
+
+def busy_threads() -> int:
+    """A compiler leaves idle pools behind, and a progress bar's monitor."""
+    idle = {number for number, frame in sys._current_frames().items() if frame.f_code is _worker.__code__}
+    kinds = (type(thread) for thread in threading.enumerate() if thread.ident not in idle)
+    return sum(kind is not threading._DummyThread and not kind.__module__.startswith("tqdm") for kind in kinds)
 
 
 def span(tensor: torch.Tensor) -> range:

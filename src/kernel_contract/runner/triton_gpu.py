@@ -8,7 +8,6 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime import build
 
 from kernel_contract.core.verdict import KernelUsage
-from kernel_contract.runner.authorship import Captured
 from kernel_contract.runner.launches import Launches
 
 _DELAY_CYCLES = 4_000_000  # About 2 ms.
@@ -34,13 +33,9 @@ def build_launchers_quickly() -> None:
 def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
     real_launcher = CompiledKernel.run.fget
     limit = shared_limit()
-    captured = False
 
     def watch(kernel: Any, stream: int) -> None:
-        nonlocal captured
-        if torch.cuda.is_current_stream_capturing():
-            captured = True
-        elif stream != 0:
+        if stream != 0 and not torch.cuda.is_current_stream_capturing():
             # Hold the side stream back, so that a missing join shows every time.
             launches.side_stream = True
             torch.cuda._sleep(_DELAY_CYCLES)
@@ -72,24 +67,4 @@ def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
         # A kernel that was compiled from IR has no function.
         return launch if not hasattr(kernel.src, "fn") or is_own(kernel.src.fn) else real
 
-    graphs: Any = torch.cuda.CUDAGraph
-    real_begin, real_end, real_replay = graphs.capture_begin, graphs.capture_end, graphs.replay
-
-    def begin(graph: Any, *args: Any, **kwargs: Any) -> None:
-        real_begin(graph, *args, **kwargs)
-        graph.operators = Captured().__enter__()
-
-    def end(graph: Any) -> None:
-        graph.operators.__exit__(None, None, None)
-        real_end(graph)
-
-    def replay(graph: Any) -> None:
-        launches.count += captured
-        if launches.ledger:
-            launches.ledger.replayed += graph.operators.costs
-        if not (captured and launches.disabled):
-            with launches.witnessed():
-                real_replay(graph)
-
     CompiledKernel.run = property(launcher)
-    graphs.capture_begin, graphs.capture_end, graphs.replay = begin, end, replay

@@ -58,6 +58,7 @@ def environment(gpu: str) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "HELION_AUTOTUNE_EFFORT": "none",  # A search takes minutes. A kernel's own configs are still used.
         "MAX_JOBS": "4",
         headers.VARIABLE: str(headers.folder_here()),
     }

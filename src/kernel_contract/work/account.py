@@ -15,16 +15,6 @@ _MOST_NAMES = 8
 HIDDEN = "code that is neither PyTorch nor its own kernels"
 
 
-def _ancestors(reads: Reads) -> set[Version]:
-    found, pending = set(), [version for version, _ in reads]
-    while pending:
-        if (version := pending.pop()) not in found:
-            found.add(version)
-            pending += [parent for parent, _ in version.reads]
-            pending += [version.under] if version.under and version.written < version.size else []
-    return found
-
-
 class Account:
     """The kernels count as one fused whole, with credit only for the data that crosses its edge.
 
@@ -104,6 +94,17 @@ class Account:
                     returned |= {parent} if version in returned and version.author != "counted" else set()
         return credit, computes
 
+    def _ancestors(self, reads: Reads) -> set[Version]:
+        """A copy that is made out of sight does not cut the trail."""
+        found, pending = set(), [version for version, _ in reads]
+        while pending:
+            if (version := pending.pop()) not in found:
+                found.add(version)
+                pending += [parent for parent, _ in version.reads]
+                pending += [version.under] if version.under and version.written < version.size else []
+                pending += filter(None, [self._original(version)] if version.author == "hidden" else [])
+        return found
+
     def _hidden(self, used: Iterable[Version]) -> float:
         """Elements written by nobody that was seen, other than constants and copies."""
         return sum(
@@ -115,7 +116,7 @@ class Account:
 
     def work(self) -> Work:
         ledger, free = self._ledger, self._ledger.free
-        used = set(ledger.versions) if self._host_elements else _ancestors(self._returned + ledger.on_host)
+        used = set(ledger.versions) if self._host_elements else self._ancestors(self._returned + ledger.on_host)
         reachable = ledger.versions if ledger.by_address else used  # An address outlives its tensor.
         operators: list[Cost] = [*{id(v.cost): v.cost for v in reachable if v.cost and v.author != "blank"}.values()]
         steps, traffic, multiply_adds, allowed_traffic = Counter[str](), 0.0, 0.0, 0.0
