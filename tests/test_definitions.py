@@ -96,7 +96,7 @@ def test_the_environment_takes_a_folder_of_definitions_and_states_their_precondi
     assert [task.id for task in list_tasks(tmp_path)] == [str(tmp_path / "a")]
     prompt, _ = KernelContractEnv(tmp_path, verifier=verifier).reset(seed=0)
     assert "multiple of 256 bytes and each tensor is laid out as" in prompt and "transposed" not in prompt
-    assert "assert rows % 2 == 0" in prompt and "other values of rows (" in prompt
+    assert "assert rows % 2 == 0" in prompt and "other values of rows (" in prompt and "timed at the `shapes`" in prompt
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -124,6 +124,19 @@ def test_a_trace_sets_stored_tensors_hold_it_to_its_workloads(tmp_path):
     task = as_task(listed.id)
     assert (task.shapes.sizes, task.declared) == ({}, ((), (("rows", 3),)))
     assert task.problem.module(task.declared[1]).get_inputs()[2].tolist() == [2, 1, 0]
+
+
+def test_each_workload_has_its_own_numbers(tmp_path):
+    first = WORKLOADS[0] | {"inputs": SOURCES | {"scale": {"type": "scalar", "value": 3.0}}}
+    future = '"""A docstring."""\nfrom __future__ import annotations\n' + DEFINITION["reference"]
+    problem = as_task(saved(tmp_path, DEFINITION | {"reference": future}, [first, *WORKLOADS[1:]])).problem
+    assert [problem.module((("rows", rows),)).get_inputs()[1] for rows in (6, 8, 14, 20)] == [3.0, 0.5, 0.5, 0.5]
+
+
+def test_outputs_that_are_not_declared_as_the_reference_gives_them_are_found(verifier, tmp_path):
+    outputs = {"y": {"shape": ["rows", "width"], "dtype": "float32"}}
+    (fault,) = verifier.desk.check_task(saved(tmp_path, DEFINITION | {"outputs": outputs}), 0).faults
+    assert fault.detail == "its outputs are declared as float32[20, 64], and its reference gives float32[20, 32]"
 
 
 def test_custom_inputs_and_an_axis_that_only_the_output_has(tmp_path):

@@ -64,6 +64,11 @@ class Timing(Record):
         return self.baseline_ms / self.candidate_ms
 
 
+class Workload(Record):
+    sizes: dict[str, int]
+    timing: Timing
+
+
 class KernelUsage(Record):
     """What one compiled kernel needs. Limits are the target's."""
 
@@ -99,10 +104,12 @@ class Verdict(Record):
     speedup: float | None = None
     speedup_over_eager: float | None = None
     speed_of_light: float | None = None
+    sol_score: float | None = None
     own_share: float | None = None
     library_ops: list[str] = []
     gates: dict[str, GateResult] = {name: GateResult(status="not_run") for name in GATE_TITLES}
     timing: Timing | None = None
+    workloads: list[Workload] = []  # If several shapes are timed. `timing` then has their geometric means.
     resources: Resources = Resources()
     notes: list[str] = []
     seed: int

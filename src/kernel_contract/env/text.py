@@ -1,5 +1,7 @@
 """What the policy reads: the task with its contract, and feedback that holds no expected value."""
 
+import re
+
 from kernel_contract.core.brief import Brief
 from kernel_contract.core.errors import shorten
 from kernel_contract.core.verdict import GATE_TITLES, Verdict
@@ -12,6 +14,8 @@ _LAYOUTS = {
     "padded": "padded",
     "offset": "unaligned",
 }
+_HAS_SHAPES = re.compile(r"""["']shapes["']: *[\[(]\s*\{""")
+_ALL_TIMED = " It is timed at the `shapes` of its `contract` too, and each counts alike."
 _PRODUCTS = {"matmul": "matrix products", "convolution": "convolutions"}
 
 
@@ -64,7 +68,7 @@ Inputs: {brief.inputs}
 The contract for `ModelNew`:
 {contract}
 
-Speed counts only once the whole contract holds."""
+Speed counts only once the whole contract holds.{_ALL_TIMED * bool(_HAS_SHAPES.search(brief.source))}"""
 
 
 def _shapes(brief: Brief) -> str:
@@ -95,7 +99,7 @@ def _own_work(brief: Brief) -> str:
     allowed = f"You may leave the model's {' and '.join(names)} to a library. Any other" if names else "Any"
     return (
         f"The reward is scaled by the share of the work that your kernels do{', backward included' * brief.backward}. "
-        f"{allowed} computation by PyTorch or another library is work left undone, and torch.compile has no effect. "
+        f"{allowed} computation by PyTorch or another library is work left undone, under torch.compile too. "
         "Allocations and views are free, and so are copies and casts, unless they are the whole task."
     )
 

@@ -153,8 +153,8 @@ class _Excerpt:
         if importable(home):
             module = sys.modules[home]
             names = [found.__qualname__, *(name for name, other in vars(module).items() if other is value)]
-            if name := next((name for name in names if _attribute(module, name.split(".")) is value), None):
-                return f"{self._by_name(module)}.{name}"
+            if known := next((name for name in names if _attribute(module, name.split(".")) is value), None):
+                return f"{self._by_name(module)}.{known}"
             if home.partition(".")[0] in ("builtins", "torch", "triton", "numpy"):
                 return None  # Pickle has its own ways with these.
         owner = surroundings(found).get(first)

@@ -76,9 +76,9 @@ class InputVariation(Gate):
             yield from (stateful.but(evaluating=True), stateful.but(parameters="reset"))
         if plan.has_parameters and plan.training:  # Two in a row, for a copy that is kept in eval mode alone.
             yield from (base.but(parameters=kind, evaluating=True) for kind in ("scaled", "wide"))
-        # The timed shape must not have a sloppier path of its own.
-        yield from (Probe(plan.full, values) for values in ("large", "patched", "spiked"))
-        yield Probe(plan.full, "offset", parameters=plan.changed)
+        for shape in (plan.full, *plan.declared):  # A timed shape must not have a sloppier path of its own.
+            yield from (Probe(shape, values) for values in ("large", "patched", "spiked"))
+            yield Probe(shape, "offset", parameters=plan.changed)
 
     def advise(self, seen: Observation, plan: Plan) -> str:
         probe = seen.probe

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel, PositiveFloat
 
 from kernel_contract.core.errors import Unscorable, about_memory, shorten
+from kernel_contract.core.probe import Shape
 from kernel_contract.core.settings import Settings
 from kernel_contract.judge.findings import Findings
 from kernel_contract.judge.supply import Runners, discard
@@ -30,7 +31,7 @@ class Baseline:
     def __init__(self, runners: Runners, lease: Lease, settings: Settings, findings: Findings) -> None:
         self._runners, self._lease, self._settings, self._findings = runners, lease, settings, findings
         self._runner: Runner | None = None
-        self._loaded: str | None = None
+        self._loaded: tuple[str, Shape] | None = None
         self._dropped = defaultdict[str, dict[str, str]](dict)  # By task, and then why each contender is.
         self.contenders: list[str] = []  # A model's number is its place here.
         self.choice: Choice | None = None
@@ -42,26 +43,26 @@ class Baseline:
 
     @property
     def _key(self) -> object:
-        return self._task.problem.digest, self._settings.baseline, self._settings.tf32
+        return self._task.problem.digest, self._settings.baseline, self._settings.tf32, *self._shape
 
-    def prepare(self, task: Task, seed: int) -> None:
+    def prepare(self, task: Task, seed: int, shape: Shape = ()) -> None:
         """Start loading a task's models. It returns at once."""
         if self._runner is None or not self._runner.alive:
             self.close()
             self._runner = self._runners.spawn(confined=False)  # Problems are trusted, and may import anything.
-        self._task, self._seed = task, seed
+        self._task, self._seed, self._shape = task, seed, shape
         choice = self._findings.get(Choice, self._key)
-        if self._loaded == task.problem.digest and (choice is None or choice.kind in self.contenders):
+        if self._loaded == (task.problem.digest, shape) and (choice is None or choice.kind in self.contenders):
             self.choice = choice or self.choice
             return
-        self._loaded, source = task.problem.digest, library.with_library_call(task.problem)
+        self._loaded, source = (task.problem.digest, shape), library.with_library_call(task.problem)
         kinds = [choice.kind] if choice else self._kinds(has_library=source is not None)
-        self.contenders = [kind for kind in kinds if kind not in self._dropped[self._loaded] or choice]
+        self.contenders = [kind for kind in kinds if kind not in self._dropped[task.problem.digest] or choice]
         self.choice = choice or (Choice(kind="eager", eager_ratio=1) if kinds == ["eager"] else None)
         self._runner.send(protocol.Load(source or task.problem.source, "Model", self._findings.subfolder("inductor")))
         for number, kind in enumerate(self.contenders):
             entry = None if kind in ("eager", "compile") else library.ENTRY
-            arguments, compiled, state = task.arguments((), seed), kind == "compile", task.study.state
+            arguments, compiled, state = task.arguments(shape, seed), kind == "compile", task.study.state
             self._runner.send(
                 protocol.Build(number, arguments, seed, None, task.training, compiled, entry, state=state)
             )
@@ -80,7 +81,7 @@ class Baseline:
         self._dropped[self._task.problem.digest][kind] = shorten(reason, 300)
         self.close()
         with self._lease.hold("none"):
-            self.prepare(self._task, self._seed)
+            self.prepare(self._task, self._seed, self._shape)
             self.settle()
 
     def choose(self, seconds: dict[str, float]) -> None:

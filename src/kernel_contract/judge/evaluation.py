@@ -6,11 +6,11 @@ from typing import NamedTuple
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.observation import Conduct, Observation
 from kernel_contract.core.plan import Plan
-from kernel_contract.core.probe import Probe
-from kernel_contract.core.verdict import Outcome, Resources, Timing, Verdict
+from kernel_contract.core.probe import Probe, Shape
+from kernel_contract.core.verdict import Outcome, Resources, Timing, Verdict, Workload
 from kernel_contract.gates import GATES
 from kernel_contract.gates.crossed import crossed
-from kernel_contract.judge import own_work, precompiler, screen
+from kernel_contract.judge import own_work, precompiler, screen, workloads
 from kernel_contract.judge.gating import Gating, failure
 from kernel_contract.judge.memory import Room, Size
 from kernel_contract.judge.observer import Observer
@@ -56,7 +56,7 @@ class Evaluation:
         self._gates, self._notes = self._gating.results, self._gating.notes
         self._full = self._task.full_shape()
         self._loose: bool | None = False
-        self._timing: Timing | None = None
+        self._timings: dict[Shape, Timing] = {}
         self._profile: Conduct | None = None
         self._own: own_work.OwnWork | None = None
 
@@ -146,10 +146,15 @@ class Evaluation:
         return self._timer is not None and not self._gating.failed
 
     def time(self) -> Ending | None:
+        """At each shape that the task is for."""
         assert self._timer
         try:
-            self._timing, notes = self._timer.race(self._observer.models)
-            self._notes += notes
+            timings = {}
+            for shape in (self._full, *self._plan.declared):
+                if shape == self._full or self._tune_for(shape):
+                    timings[shape], notes = self._timer.race(self._observer.models, shape)
+                    self._notes += notes
+            self._timings = timings
         except TimedFault as fault:
             self._observer.seen[fault.seen.probe] = fault.seen
             if fault.seen.failed:
@@ -158,6 +163,19 @@ class Evaluation:
                     return Ending("error" if fault.seen.crash else "wrong", reason)
             self._gating.watch(self._plan)
         return None
+
+    def _tune_for(self, shape: Shape) -> bool:
+        """In a new runner, with a new allowance of time. False if the reference fails there."""
+        assert self._timer
+        self._session.start_over(self._oracle)
+        self._timer.prepare(shape)
+        self._observer.tuned_shape = shape
+        seen = self._observer.experiment(Probe(shape, "own", default_flags=True), "plain")
+        if seen.dropped:
+            self._notes.append(f"it is not timed at {dict(shape)}: {seen.dropped}")
+        elif seen.failed:
+            raise TimedFault(seen, counted=False)
+        return not seen.dropped
 
     def out_of_time(self) -> Ending:
         if failed := self._gating.failed:
@@ -169,7 +187,10 @@ class Evaluation:
         failed = self._gating.failed
         outcome, reason = ending or (Ending("violation", f"it fails {', '.join(failed)}") if failed else Ending("pass"))
         at_full = [seen.conduct for probe, seen in self._observer.seen.items() if probe.shape == self._full]
-        own, timing, profile, confinement = self._own, self._timing, self._profile, self._session.runner.confinement
+        own, profile, confinement = self._own, self._profile, self._session.runner.confinement
+        timings, sizes = list(self._timings.values()), self._task.shapes.sizes
+        timing = workloads.combined(timings) if timings else None
+        each = [Workload(sizes=sizes | dict(shape), timing=found) for shape, found in self._timings.items()]
         if missing := missing_essentials(confinement):
             self._notes.append(f"the candidate ran without {' or '.join(missing)}")
         return Verdict(
@@ -179,6 +200,8 @@ class Evaluation:
             gates=self._gates,
             loose_pass=self._loose,
             timing=timing,
+            workloads=each if len(each) > 1 else [],
+            sol_score=workloads.sol_score(timings) if timings else None,
             speedup=timing.speedup if timing else None,
             speedup_over_eager=timing.eager_ms / timing.candidate_ms if timing and timing.eager_ms else None,
             speed_of_light=timing.floor_ms / timing.candidate_ms if timing and timing.floor_ms else None,

@@ -17,7 +17,7 @@ import torch
 
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.observation import Observation
-from kernel_contract.core.probe import Parameters, Probe
+from kernel_contract.core.probe import Parameters, Probe, Shape
 from kernel_contract.core.tensors import same_bits
 from kernel_contract.core.verdict import Timing
 from kernel_contract.judge.baseline import Baseline
@@ -57,13 +57,15 @@ class Race:
         baseline: Baseline,
         oracle: Oracle,
         heartbeat: Callable[[], None],
+        shape: Shape,
         *,
         tf32: bool,
         own_kernel: bool,
     ) -> None:
         self._session, self._baseline, self._oracle, self._heartbeat = session, baseline, oracle, heartbeat
         self._exchange, self._tf32, self._own_kernel = session.exchange, tf32, own_kernel
-        own = oracle.case(Probe((), "own", default_flags=True))
+        self._shape = shape
+        own = oracle.case(Probe(shape, "own", default_flags=True))
         self._templates = [torch.empty_like(y, device="meta") for y in own.returned]
         self._hard: Probe | None = None  # The probe in hand, unless the round counts.
         self._trial = _FIRST_TRIAL
@@ -73,18 +75,18 @@ class Race:
     def run(self, models: Models, lease: Lease, cores: Cores, rates: Rates) -> tuple[Timing, list[str]]:
         """The times, and notes on them."""
         self._models = models
-        floor = Floor.of(demand(self._oracle, Probe()), rates, self._oracle.task.inputs.dtype)
+        floor = Floor.of(demand(self._oracle, Probe(self._shape)), rates, self._oracle.task.inputs.dtype)
         try:
             return self._run(lease, cores, floor)
         except Crash as crash:
-            probe = self._hard or Probe((), "own", trial=self._trial)
+            probe = self._hard or Probe(self._shape, "own", trial=self._trial)
             raise TimedFault(Observation(probe, crash=str(crash)), counted=not self._hard) from None
         finally:
             self._session.runner.end()
             self._baseline.release()
 
     def _run(self, lease: Lease, cores: Cores, floor: Floor) -> tuple[Timing, list[str]]:
-        self._model = self._models.ready(Probe()).number
+        self._model = self._models.ready(Probe(self._shape)).number
         cases, placed, size = self._prepare(1, 0)
         self._candidate_round(cases, placed, check=0)
         self._warm_up_baselines(cases[0], placed)
@@ -109,11 +111,11 @@ class Race:
                 theirs.append(self._candidate_round(cases, placed, check=calls if suspect else _CHECKED_CALLS))
                 ours.append(self._baseline_round(placed))
                 if len(ours) == 1:
-                    self._hard_round(Probe((), "large"))
+                    self._hard_round(Probe(self._shape, "large"))
             del cases
             changed: Parameters = "scaled" if self._oracle.task.study.has_weights else "own"
             for probe in (Probe((), "large"), Probe((), "patched"), Probe((), "offset", parameters=changed)):
-                self._hard_round(probe)
+                self._hard_round(probe.but(shape=self._shape))
             # Work that a frozen candidate left on the GPU would slow the baseline. It ends with the process.
             self._session.runner.end()
             alone = self._baseline_round(placed)
@@ -146,7 +148,7 @@ class Race:
         cases = []
         for trial in range(self._trial, self._trial + calls):
             self._heartbeat()
-            cases.append(self._oracle.draw(Probe((), "own", trial=trial), timed=True))
+            cases.append(self._oracle.draw(Probe(self._shape, "own", trial=trial), timed=True))
         self._trial += calls
         return cases, self._place(layout, cases), layout.end - shift
 

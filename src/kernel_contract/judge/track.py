@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from kernel_contract.core.clock import clock
+from kernel_contract.core.probe import Shape
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.verdict import Timing
 from kernel_contract.judge.baseline import Baseline
@@ -48,17 +49,19 @@ class Timer:
     oracle: Oracle
     own_kernel: bool = True
 
-    def prepare(self) -> None:
+    def prepare(self, shape: Shape = ()) -> None:
         """Start loading the baseline. It returns at once."""
-        self.track.baseline.prepare(self.oracle.task, self.oracle.build_seed)
+        self.track.baseline.prepare(self.oracle.task, self.oracle.build_seed, shape)
 
-    def race(self, models: Models) -> tuple[Timing, list[str]]:
+    def race(self, models: Models, shape: Shape = ()) -> tuple[Timing, list[str]]:
         """Gives notes too."""
         track, tf32 = self.track, self.track.settings.tf32
         with track.lease.hold("none"), clock("starting and ending runners"):
             track.runners.settle()
-            self.prepare()  # It may have made way.
+            self.prepare(shape)  # It may have made way.
             track.baseline.settle()
-        race = Race(self.session, track.baseline, self.oracle, track.heartbeat, tf32=tf32, own_kernel=self.own_kernel)
+        race = Race(
+            self.session, track.baseline, self.oracle, track.heartbeat, shape, tf32=tf32, own_kernel=self.own_kernel
+        )
         with clock("timing"):
             return race.run(models, track.lease, track.cores, track.rates(self.oracle.task.device))

@@ -31,6 +31,7 @@ def show(verdict: Verdict, console: Console) -> None:
         "own share": verdict.own_share is not None and f"{verdict.own_share:.0%}",
         "speedup": verdict.timing and f"{verdict.timing.speedup:.2f}x over {verdict.timing.baseline}",
         "speed of light": verdict.speed_of_light and f"{verdict.speed_of_light:.0%}",
+        "SOL score": verdict.workloads and f"{verdict.sol_score:.3f} over {len(verdict.workloads)} workloads",
         "on": verdict.hardware,
         "size": "scaled down" if verdict.scaled_down else None,
     }

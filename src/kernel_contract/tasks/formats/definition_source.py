@@ -1,7 +1,9 @@
 """Write a definition out as a problem. Its largest workload gives the task's own sizes, and the rest its `shapes`."""
 
 import ast
+import math
 import pprint
+import re
 import symtable
 from typing import Any
 
@@ -10,11 +12,12 @@ from kernel_contract.tasks.formats.definitions import Definition, Workload, name
 from kernel_contract.tasks.formats.random_inputs import draw
 from kernel_contract.tasks.literals import literal_values
 
-_OURS = {"Model", "contract", "get_init_inputs", "get_outputs", "make_inputs", "custom_inputs", "WORKLOADS"}
+_OURS = {"Model", "contract", "get_init_inputs", "get_outputs", "make_inputs", "custom_inputs", "WORKLOADS", "NUMBERS"}
 _OUR_LOCALS = {"torch", "run", "self", "arguments", "given", "custom", "result"}
+_FUTURE = re.compile(r"^from +__future__ +import +(?:\([^)]*\)|.*)", re.MULTILINE)
 _PROBLEM = """\
 {docstring!r}
-
+{future}
 {reference}
 
 
@@ -64,14 +67,18 @@ def as_source(definition: Definition, workloads: list[Workload]) -> tuple[str, s
     lines = [f"{names[axis]} = {size}" for axis, size in own.axes.items()]
     if table := _table(definition, own, usable):
         lines.append(f"WORKLOADS = {pprint.pformat(table, width=120, sort_dicts=False)}")
+    if numbers := _other_numbers(own, usable):
+        lines.append(f"NUMBERS = {pprint.pformat(numbers, width=120, sort_dicts=False)}")
     if any(source.type == "custom" for source in own.inputs.values()):
         lines.append(f"custom_inputs = {definition.custom_inputs_entrypoint}")
     constructed, get_outputs = _outputs(definition)
+    reference = definition.reference.replace("\r\n", "\n")
 
     def written() -> str:
         return _PROBLEM.format(
             docstring=": ".join(filter(None, (definition.name, definition.description))),
-            reference=definition.reference.replace("\r\n", "\n").strip("\n"),
+            future="".join(f"\n{line}\n" for line in _FUTURE.findall(reference)),
+            reference=_FUTURE.sub("", reference).strip("\n"),
             contract=pprint.pformat(contract, width=120, compact=True, sort_dicts=False),
             globals="\n".join(lines),
             constructor=", ".join(["self", *constructed]),
@@ -138,11 +145,27 @@ def _table(definition: Definition, own: Workload, workloads: list[Workload]) -> 
     }
 
 
+def _other_numbers(own: Workload, workloads: list[Workload]) -> dict[tuple[int, ...], dict[str, Any]]:
+    """The floats and flags that differ from the task's own, by the sizes at which they do."""
+    found = {
+        tuple(each.axes.values()): {
+            name: source.value
+            for name, source in each.inputs.items()
+            if source.value is not None and source.value != own.inputs[name].value and math.isfinite(source.value)
+            if type(own.inputs[name].value) is not int
+        }
+        for each in [*workloads, own]
+    }
+    return {sizes: numbers for sizes, numbers in found.items() if numbers}
+
+
 def _inputs(definition: Definition, own: Workload, workloads: list[Workload], listed: dict[str, Any]) -> list[str]:
     lines = [f"{name} = {text}" for name, text in definition.derived.items()]
     lines += [f"assert {text}" for text in definition.relations]
+    sizes = f"({''.join(f'{axis}, ' for axis in definition.variables)})"
     if listed:
-        lines.append(f"given = WORKLOADS[({''.join(f'{axis}, ' for axis in definition.variables)})]")
+        lines.append(f"given = WORKLOADS[{sizes}]")
+    changing = set[str]().union(*_other_numbers(own, workloads).values())
     made, numbers = {}, {axis: axis for axis in definition.axes}
     for name, tensor in definition.inputs.items():
         source = own.inputs[name]
@@ -150,7 +173,7 @@ def _inputs(definition: Definition, own: Workload, workloads: list[Workload], li
             text = (
                 f"given[{name!r}]" if name in listed else _follows(name, definition, workloads) or _number(source.value)
             )
-            numbers[name] = text
+            numbers[name] = text = f"NUMBERS.get({sizes}, {{}}).get({name!r}, {text})" if name in changing else text
             made[name] = text if tensor.shape is None else f"torch.tensor({text}, dtype=torch.{tensor.dtype})"
         elif source.type == "safetensors":
             lines += ["from safetensors.torch import load_file"] * all("load_file" not in line for line in lines)

@@ -1,0 +1,37 @@
+"""A task with several shapes is timed at each."""
+
+import pytest
+from sources import RELU, RIGHT, elementwise
+
+from kernel_contract import Reward, Verdict
+from kernel_contract.core.verdict import Timing
+from kernel_contract.judge.workloads import combined, sol_score
+
+
+def timing(candidate, baseline=4.0, floor=1.0, kind="eager"):
+    return Timing(baseline=kind, baseline_ms=baseline, candidate_ms=candidate, floor_ms=floor, noise=0.02, calls=9)
+
+
+def reward(*timings):
+    fields = {"task": "t", "outcome": "pass", "seed": 0, "profile": "contract", "reward_version": 2}
+    return Reward()(Verdict(**fields, timing=combined(list(timings))))
+
+
+def test_each_shape_counts_alike_and_none_is_paid_below_its_floor():
+    both = combined([timing(2), timing(800, 400, None, "compile")])
+    assert (both.speedup, both.baseline, both.floor_ms, both.calls) == (pytest.approx(1), "compile or eager", None, 18)
+    assert reward(timing(0.01), timing(8)) == reward(timing(1), timing(8)) > reward(timing(1), timing(9))
+
+
+def test_their_score_is_a_half_at_the_baseline_and_one_at_the_floor():
+    assert [sol_score([timing(time)]) for time in (0.5, 1, 4, 10)] == [1, 1, 0.5, 0.25]
+    assert sol_score([timing(4), timing(12, floor=None)]) == 0.375
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_is_slow_at_one_shape_earns_less(judge):
+    task = RELU + "\ncontract = {'shapes': [{'rows': 3}, {'rows': 5}]}"
+    even, uneven = judge(task, RIGHT), judge(task, elementwise(before="torch.cuda._sleep(4_000_000 * (len(x) == 3))"))
+    assert [each.sizes["rows"] for each in uneven.workloads] == [8, 3, 5]
+    assert uneven.workloads[1].timing.candidate_ms > 1
+    assert uneven.reward < even.reward and uneven.sol_score < even.sol_score
