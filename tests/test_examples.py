@@ -36,6 +36,20 @@ def test_indices_stay_within_every_size_that_they_may_point_into(tmp_path, highe
         assert 0 <= at(problem, table_0=rows, table_1=width)[0].max() < rows
 
 
+@pytest.mark.parametrize(
+    ("reference", "values", "most"),
+    [(lambda x, ids: x, [0, 2, 19], 79), (lambda x, ids: x, [2, 0, 1], 79), (lambda x, lens: x, [0, 3, 20], 80)],
+)
+def test_indices_and_lengths_that_happen_to_be_in_order_still_follow_their_size(tmp_path, reference, values, most):
+    problem = written(tmp_path, reference, torch.randn(20), torch.tensor(values))
+    assert not problem.contract.fixed and at(problem, x_0=80)[1].max() == most
+
+
+def test_indices_from_the_end_stay_within_their_size(tmp_path):
+    problem = written(tmp_path, lambda x, ids: x[ids], torch.randn(20), torch.tensor([-20, 19, -1]))
+    assert at(problem, x_0=3)[1].tolist() == [-3, 2, -1]
+
+
 def test_lengths_reach_the_end_of_the_row_and_never_become_zero(tmp_path):
     x, lengths = torch.randn(3, 128, 256), torch.tensor([50, 1, 9])
     guessed = written(tmp_path, lambda x, lengths: x, x, lengths)

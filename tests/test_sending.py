@@ -51,6 +51,14 @@ def make(factor):
         return x * factor
     return scaled
 
+def counting(calls):
+    def counted(x):
+        nonlocal calls
+        calls = min(calls, 3)
+        return x * calls
+    return counted
+
+counter = counting(9)
 twice, thrice = make(2), make(3)
 closures = lambda x: twice(x) - 7 * thrice(x)
 
@@ -110,8 +118,8 @@ in_a_test, a_tests_method = Checks("test_it").test_it()
 """
 
 
-NAMES = """wrapped first second looped static bound closures registered tripled records late by_namespace overload
-in_a_test a_tests_method"""
+NAMES = """wrapped first second looped static bound counter closures registered tripled records late
+by_namespace overload in_a_test a_tests_method"""
 
 
 @pytest.mark.parametrize("name", NAMES.split())
@@ -125,7 +133,7 @@ def test_a_notebooks_function_does_the_same_in_another_module(name, tmp_path, mo
 
 
 PACKAGE = """
-import os
+import os, types
 from . import config
 
 HERE, ready, table = os.path.dirname(__file__), False, None
@@ -144,12 +152,16 @@ def step():
 def other():
     return "other"
 
+TABLE, KEY = {"step": step}, "SENDING_TEST_MODE"
+FLAGS = types.SimpleNamespace(columns=1)
+
 def state():
     global ready, table
     if not ready:
         ready, table = True, iter("x")
     assert table and HERE == os.path.dirname(__file__)
-    return config.BLOCK, OPTIONS["fast"], Tile.rows, TILE.columns, step(), os.environ.get("SENDING_TEST_MODE")
+    assert (TABLE["step"](), FLAGS.columns) == ("other", 9)
+    return config.BLOCK, OPTIONS["fast"], Tile.rows, TILE.columns, step(), os.environ.get(KEY)
 """
 
 
@@ -164,6 +176,7 @@ def test_what_was_set_in_a_package_after_its_import_goes_too(tmp_path, monkeypat
         sys.modules.pop(name, None)
     tuned = importlib.import_module("tuned")
     tuned.config.BLOCK, tuned.OPTIONS["fast"], tuned.Tile.rows, tuned.TILE.columns = 64, True, 3, 4
+    tuned.TABLE["step"], tuned.FLAGS.columns = tuned.other, 9
     tuned.step = getattr(tuned, stand_in) if stand_in else lambda: "other"
     expected, shipment = tuned.state(), ship(tuned.state, with_kernels=False)
     monkeypatch.delenv("SENDING_TEST_MODE")

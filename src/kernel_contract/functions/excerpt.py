@@ -200,6 +200,8 @@ class _Excerpt:
             settled = self._settle_defaults(node.args, found)
         if isinstance(node, ast.FunctionDef) and value is found:  # Whatever they did is in the values that are sent.
             node.decorator_list = []
+        if isinstance(found, FunctionType) and isinstance(node, ast.FunctionDef):  # What enclosed it is now global.
+            node.body = [ast.Global(each.names) if isinstance(each, ast.Nonlocal) else each for each in node.body]
         for module in imports(node):
             self._packages.need(module)
         # A bare function needs nothing until it is called, so what it uses may refer back to it.

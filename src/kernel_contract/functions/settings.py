@@ -5,11 +5,12 @@ import builtins
 import dis
 import os
 import re
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,14 +23,18 @@ _OF_THE_PROCESS = re.compile(r"(CUDA|TRITON|TORCH|PYTORCH|PYTHON|LD_|KCONTRACT|X
 
 
 def variables(texts: Iterable[str]) -> dict[str, str | None]:
-    """The environment's, which this code reads by name."""
-    names = {"".join(found) for text in texts for found in _READS_VARIABLE.findall(text)}
+    """The environment's, which this code names."""
+    reading = [text for text in texts if re.search(r"\benviron\b|getenv", text)]
+    names = {"".join(found) for text in reading for found in _READS_VARIABLE.findall(text)}
+    names |= os.environ.keys() & {name for text in reading for name in re.findall(r"""["'](\w+)["']""", text)}
     return {name: os.environ.get(name) for name in sorted(names) if not _OF_THE_PROCESS.fullmatch(name)}
 
 
 def is_plain(value: Any) -> bool:
+    """A table of functions is, too."""
     if type(value) in (tuple, list, set, frozenset, dict):
-        return all(map(is_plain, value.items() if type(value) is dict else value))
+        items = value.items() if type(value) is dict else value
+        return all(is_plain(item) or ((found := written(item)) and _is_named(found, item)) for item in items)
     return value is None or isinstance(value, int | float | str | torch.dtype | Enum)
 
 
@@ -58,7 +63,8 @@ def of_packages(packages: Packages) -> Iterator[tuple[ModuleType, str, object]]:
         holders: dict[str, Any] = {"": module}
         for name in sorted(packages.used & vars(module).keys()):
             value = vars(module)[name]
-            if packages.is_own((value if isinstance(value, type) else type(value)).__module__):
+            kind = value if isinstance(value, type) else type(value)
+            if packages.is_own(kind.__module__) or kind in (SimpleNamespace, Namespace):
                 holders[f"{name}."] = value
         for path, holder in holders.items():
             for name in sorted(packages.used & getattr(holder, "__dict__", {}).keys()):

@@ -11,6 +11,8 @@ from kernel_contract.functions.ties import Group
 
 _LEAST_PASSED_SIZE = 8  # A smaller integer argument is an axis or a count, though it may equal a size.
 _LENGTH = re.compile(r"(^|_)(seq|kv)?(len(gth)?s?|counts?)($|_)", re.IGNORECASE)
+_INDEX = re.compile(r"(^|_)(ind(ex|ices)|idx|ids?|labels?|targets?|slots?|pos(itions)?)($|_)", re.IGNORECASE)
+_OFFSETS = re.compile(r"(^|_)cu(m|_)|offset|ptr|start", re.IGNORECASE)
 # The sizes that integers may point into, how far the highest stays below the least of them, and whether it may grow.
 Bound = tuple[list[str], int, bool]
 
@@ -47,7 +49,7 @@ def sizes_of(names: list[str], inputs: list[Any], groups: list[Group], highest: 
         if type(x) is int and x >= _LEAST_PASSED_SIZE:
             dims += [name for name, size in sizes.values.items() if size == x][-1:]
         sizes.bounds.append(bound := _pointed_into(label, x, dims, sizes.values, highest.get(name)))
-        if bound[0] and _has_structure(x):
+        if bound[0] and _structure(label, x, sizes.values):
             sizes.fixed += filter(None, (*dims, *bound[0]))
     return sizes
 
@@ -66,16 +68,20 @@ def _pointed_into(label: str, x: object, own: list[str | None], values: dict[str
     for gap in (0, 1) if length else (1, 0):
         if top is not None and named(top + gap):
             return named(top + gap), gap, True
-    if _has_structure(x) and (last := named(highest + (len(x) == highest + 1))):
-        return last, int(len(x) == highest + 1), False
+    if structure := _structure(label, x, values):
+        return named(highest + (structure == "permutation")), int(structure == "permutation"), False
     if named(highest) and (length or not larger or not (x == 0).any()):
         return named(highest), 0, True
-    near = top is None and highest > 1 and 2 * highest >= min(larger, default=0)
-    return named(*larger) if highest > 0 else [], int(not length), near or (length and top is None)
+    bounds = named(*larger) * (highest > 0)
+    near = highest > 1 and (2 * highest >= min(larger, default=0) or _INDEX.search(label))
+    return bounds, int(not length), top is None and bool(near or length)
 
 
-def _has_structure(x: torch.Tensor) -> bool:
-    """Offsets or a permutation, which cutting or repeating would break."""
+def _structure(label: str, x: torch.Tensor, values: dict[str, int]) -> str | None:
+    """What cutting or repeating would break. Indices and lengths may merely happen to be in order."""
     if x.dim() != 1 or len(x) < 3:
-        return False
-    return bool(x[0] == 0 and (x.diff() >= 0).all()) or torch.equal(x.sort().values.cpu().long(), torch.arange(len(x)))
+        return None
+    if torch.equal(x.sort().values.cpu().long(), torch.arange(len(x))):
+        return None if _INDEX.search(label) and max(values.values()) > len(x) else "permutation"
+    rises = bool(x[0] == 0 and (x.diff() >= 0).all()) and int(x[-1]) in values.values()
+    return "offsets" if rises and (_OFFSETS.search(label) or not _LENGTH.search(label)) else None

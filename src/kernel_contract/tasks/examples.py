@@ -68,4 +68,7 @@ def _stretched(x: torch.Tensor, most: int, *, grows: bool) -> torch.Tensor:
     """The highest becomes `most`. Zeros and negative marks stay, and nothing else becomes 0 if it need not."""
     highest = x.max().clamp(min=1)
     scaled = x.long() * (most if grows else highest.clamp(max=most)) // highest
+    lowest = x.min()
+    from_the_end = x.where(x < 0, lowest).max() != lowest  # One negative value is a mark, and several are indices.
+    x = x.where(~from_the_end, x.clamp(min=-most - 1))
     return x.where(x <= 0, scaled.clamp(min=min(most, 1)).to(x.dtype))
