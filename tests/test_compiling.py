@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sources import RELU, elementwise
-from torch._dynamo.output_graph import OutputGraph
+from torch._inductor import compile_fx
 
 from kernel_contract.runner import compiling
 from kernel_contract.runner.allocations import Allocations
@@ -16,8 +16,12 @@ from kernel_contract.work.ledger import Ledger
 @pytest.fixture
 def launches(monkeypatch):
     """As a runner on a GPU has it."""
-    monkeypatch.setattr(OutputGraph, "call_user_compiler", OutputGraph.call_user_compiler)
-    with torch._dynamo.config.patch(recompile_limit=8), torch._inductor.config.patch(use_static_cuda_launcher=False):
+    monkeypatch.setattr(inductor := torch._TorchCompileInductorWrapper, "__call__", inductor.__call__)
+    with (
+        torch._functorch.config.patch(donated_buffer=True),
+        torch._dynamo.config.patch(recompile_limit=8),
+        torch._inductor.config.patch(use_static_cuda_launcher=False),
+    ):
         compiling.install(found := Launches())
         yield found
     torch.compiler.set_stance("default")
@@ -40,9 +44,11 @@ def test_the_code_that_was_watched_is_the_code_that_is_timed_and_other_shapes_ru
     assert (compiled, ran) == ([(8,)], [(8,), (8,)])
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_what_was_compiled_is_counted_whatever_it_does_when_it_is_not(launches, backend):
-    function = torch.compile(lambda x: x.logsumexp(1) if torch.compiler.is_compiling() else x[:, 0], backend=backend)
+@pytest.mark.parametrize("really", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_what_was_compiled_is_counted_whatever_it_does_when_it_is_not(launches, monkeypatch, really):
+    if not really:  # Inductor takes seconds.
+        monkeypatch.setattr(compile_fx, "compile_fx", lambda graph, *args, **kwargs: graph.forward)
+    function = torch.compile(lambda x: x.logsumexp(1) if torch.compiler.is_compiling() else x[:, 0])
     function(x := torch.randn(64, 64))
     launches.ledger = ledger = Ledger(("copy",), watch=True)
     ledger.give([x])
@@ -50,6 +56,14 @@ def test_what_was_compiled_is_counted_whatever_it_does_when_it_is_not(launches, 
         y = function(x)
     work = Account(ledger, ledger.current([y])).work()
     assert (work.operators, work.read, work.hidden) == (["logsumexp"], x.numel(), 0)
+
+
+@pytest.mark.slow
+def test_a_compiled_backward_may_run_twice(launches):
+    function, x = torch.compile(lambda x: (x @ x).sin().sin()), torch.randn(8, 8, requires_grad=True)
+    (once,) = torch.autograd.grad(function(x).sum(), x)
+    y = function(x).sum()
+    assert all(torch.equal(torch.autograd.grad(y, x, retain_graph=True)[0], once) for _ in range(2))
 
 
 def test_a_copy_that_nobody_sees_hides_no_librarys_work():

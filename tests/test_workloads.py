@@ -28,6 +28,12 @@ def test_their_score_is_a_half_at_the_baseline_and_one_at_the_floor():
     assert sol_score([timing(4), timing(12, floor=None)]) == 0.375
 
 
+def test_work_that_is_left_to_a_library_at_other_shapes_is_not_paid(judge):
+    launch = "apply(x, y)\nif len(x) == 3: y = torch.relu(x)"
+    verdict = judge(RELU + "\ncontract = {'shapes': [{'rows': 3}]}", elementwise(launch=launch))
+    assert (verdict.outcome, verdict.own_share, verdict.library_ops) == ("pass", 0.5, ["relu"])
+
+
 @pytest.mark.gpu
 def test_a_kernel_that_is_slow_at_one_shape_earns_less(judge):
     task = RELU + "\ncontract = {'shapes': [{'rows': 3}, {'rows': 5}]}"

@@ -170,7 +170,7 @@ class Evaluation:
         self._session.start_over(self._oracle)
         self._timer.prepare(shape)
         self._observer.tuned_shape = shape
-        seen = self._observer.experiment(Probe(shape, "own", default_flags=True), "plain")
+        seen = self._observer.experiment(Probe(shape, "own"), "plain")  # Under the flags that are timed.
         if seen.dropped:
             self._notes.append(f"it is not timed at {dict(shape)}: {seen.dropped}")
         elif seen.failed:

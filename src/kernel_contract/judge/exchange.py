@@ -80,6 +80,10 @@ class Exchange:
         self._attached.add(runner)
         return new
 
+    def detach(self, runner: Runner) -> None:
+        """It has let go of the arena."""
+        self._attached.discard(runner)
+
     def _stretch(self, slot: Slot) -> torch.Tensor:
         return self.arena.bytes(slot.start, slot.nbytes).view(slot.dtype)
 

@@ -55,7 +55,7 @@ def of_wrong_answer(observer: Observer, oracle: Oracle, full: Shape) -> OwnWork:
 
 
 def of_right_answer(observer: Observer, oracle: Oracle, plan: Plan) -> OwnWork:
-    """It is counted at the size that is timed. A backward that is not timed weighs half."""
+    """It is counted at the sizes that are timed. A backward that is not timed weighs half."""
     probe = Probe(plan.full, "own", parameters=plan.changed)
     probes = (probe, probe.but(parameters="own"), Probe(plan.full))
     if not (audit := next(filter(None, (_audit(observer, oracle, each, right=True) for each in probes)), None)):
@@ -68,7 +68,7 @@ def of_right_answer(observer: Observer, oracle: Oracle, plan: Plan) -> OwnWork:
             found = replace(other[0], displaced=found.displaced)
     if found.for_show:
         return _record(found, conduct, "its kernels are there for show: a library computes the result")
-    own = _record(found, conduct)
+    own = _over_workloads(observer, oracle, plan, _record(found, conduct))
     if plan.backward and not oracle.task.training_step:
         if both := _audit(observer, oracle, probe := probe.but(backward="once"), right=True):
             whole = _record(*both)
@@ -76,8 +76,23 @@ def of_right_answer(observer: Observer, oracle: Oracle, plan: Plan) -> OwnWork:
             plain = observer.observe(probe)
             whole = own if plain.failed or plain.dropped else _UNSEEN
         operators = list(dict.fromkeys(own.operators + whole.operators))
-        return replace(own, share=fmean([own.share, whole.share]), operators=operators, notes=whole.notes)
+        return replace(own, share=fmean([own.share, whole.share]), operators=operators, notes=own.notes + whole.notes)
     return own
+
+
+def _over_workloads(observer: Observer, oracle: Oracle, plan: Plan, own: OwnWork) -> OwnWork:
+    """Each shape that is timed counts alike. One that it gets wrong is charged to its gate."""
+    each = [own]
+    for shape in plan.declared:
+        if (seen := observer.observe(probe := Probe(shape))).failed or seen.dropped:
+            continue
+        audit = _audit(observer, oracle, probe, right=True)
+        if audit and audit[0].for_show:  # Its kernels may happen to change nothing in those values.
+            audit = _audit(observer, oracle, probe.but(values="large", parameters=plan.changed), right=True)
+        each.append(replace(_record(*audit), share=audit[0].value * (not audit[0].for_show)) if audit else _UNSEEN)
+    operators = list(dict.fromkeys(name for found in each for name in found.operators))
+    notes = [note for found in each for note in found.notes]
+    return replace(own, share=fmean(found.share for found in each), operators=operators, notes=notes)
 
 
 def _needs_its_kernels(observer: Observer, oracle: Oracle, plan: Plan) -> bool:

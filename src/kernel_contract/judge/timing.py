@@ -75,6 +75,7 @@ class Race:
     def run(self, models: Models, lease: Lease, cores: Cores, rates: Rates) -> tuple[Timing, list[str]]:
         """The times, and notes on them."""
         self._models = models
+        self._exchange.detach(self._baseline.runner)  # It did so after the race at the shape before.
         floor = Floor.of(demand(self._oracle, Probe(self._shape)), rates, self._oracle.task.inputs.dtype)
         try:
             return self._run(lease, cores, floor)

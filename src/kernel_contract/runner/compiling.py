@@ -8,24 +8,39 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo import trace_rules
+from torch._functorch import config as autograd_config
 from torch._inductor import config
+from torch.utils._python_dispatch import _disable_current_modes
 
-from kernel_contract.runner.launches import Launches
+from kernel_contract.runner.launches import Launches, capturing
 
 
 def install(launches: Launches) -> None:
-    """While work is counted, the very graph that was compiled runs operator by operator, so that each is seen."""
+    """While work is counted, the very graph that was compiled runs operator by operator, so that each is seen.
+
+    So it does when the candidate captures a CUDA graph, whose replays are counted from what went into it.
+    """
     config.use_static_cuda_launcher = False  # That would launch the candidate's own kernels unseen.
+    autograd_config.donated_buffer = False  # That would forbid a second backward.
     torch._dynamo.config.recompile_limit = 64  # Flags and modes vary, and `fullgraph` raises at the limit.
-    real = OutputGraph.call_user_compiler
+    trace_rules.add("kernel_contract")  # After a graph break, it would compile the hooks.
+    inductor: Any = torch._TorchCompileInductorWrapper
+    real = inductor.__call__
 
-    def call_compiler(output: Any, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+    def compile_graph(backend: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         plain = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
-        compiled = real(output, module, inputs)
-        return lambda *arguments: (plain if launches.ledger else compiled)(*arguments)
+        compiled = real(backend, module, *args, **kwargs)
 
-    OutputGraph.call_user_compiler = call_compiler  # type: ignore[assignment]
+        def run(*arguments: Any) -> Any:
+            if launches.ledger or capturing():
+                return plain(*arguments)
+            with _disable_current_modes():  # Its own graphs and tuning cannot bear guard bands.
+                return compiled(*arguments)
+
+        return run
+
+    inductor.__call__ = compile_graph
 
 
 def allow(new_code: bool) -> None:

@@ -9,6 +9,7 @@ from triton.compiler.errors import CompilationError
 from kernel_contract.core.errors import describe, shorten
 from kernel_contract.runner.loading import place
 
+_COMPILER_ERROR = r"[^/\n]*\berror\b *:.*|ld: cannot find .*"
 _FOR_ANOTHER_CARD = re.compile(r"no kernel image|NO_BINARY_FOR_GPU|not supported on \.target|requires \.target")
 
 
@@ -23,7 +24,7 @@ def explain(error: BaseException) -> str:
     if other := next((line for line in text.splitlines() if _FOR_ANOTHER_CARD.search(line)), None):
         text = f"it was not written or built for this card, which is {card()}: {other.rpartition('; ')[2].strip()}"
     elif "Error building extension" in text:
-        text = "\n".join(["the extension does not compile:", *re.findall(r"[^/\n]*\berror\b *:.*", text)[:5]])
+        text = "\n".join(["the extension does not compile:", *re.findall(_COMPILER_ERROR, text)[:5]])
     text = text.split("\nSearch for `cuda")[0].split("\nCUDA kernel errors might be")[0]
     if isinstance(error, CompilationError):  # It quotes the kernel from its first line up to the fault.
         text = "a kernel does not compile:\n" + "\n".join(text.splitlines()[-3:])

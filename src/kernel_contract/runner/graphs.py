@@ -1,5 +1,6 @@
 """Count and disable the replays of CUDA graphs that hold the candidate's own kernels, in any language."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,14 +20,14 @@ def install(launches: Launches, extensions: Extensions) -> None:
 
     def begin(graph: Any, *args: Any, **kwargs: Any) -> None:
         real_begin(graph, *args, **kwargs)
-        graph.before = launches.count + extensions.uncounted, launches.disabled
+        graph.before = launches.count + extensions.uncounted, launches.foreign, launches.disabled
         disable(False)  # The graph outlives this call.
         graph.operators = Captured().__enter__()
 
     def end(graph: Any) -> None:
         graph.operators.__exit__(None, None, None)
-        count, disabled = graph.before
-        graph.own = launches.count + extensions.uncounted > count
+        count, foreign, disabled = graph.before
+        graph.own, graph.mixed = launches.count + extensions.uncounted > count, launches.foreign > foreign
         disable(disabled)
         real_end(graph)
 
@@ -37,7 +38,7 @@ def install(launches: Launches, extensions: Extensions) -> None:
         if not graph.own:
             real_replay(graph)
         elif not launches.disabled:
-            with launches.witnessed():
+            with nullcontext() if graph.mixed else launches.witnessed():  # Nothing tells whose a write is.
                 real_replay(graph)
 
     graphs.capture_begin, graphs.capture_end, graphs.replay = begin, end, replay

@@ -2,7 +2,6 @@
 
 import ctypes
 import inspect
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any
 from torch.utils import cpp_extension
 
 from kernel_contract.core.verdict import KernelUsage
-from kernel_contract.runner import quick_build
+from kernel_contract.runner import quick_build, toolchain
 from kernel_contract.runner.binaries import read_usage
 from kernel_contract.runner.failures import card
 from kernel_contract.runner.launches import CannotRun, Launches
@@ -20,7 +19,6 @@ from kernel_contract.runner.launches import CannotRun, Launches
 _SHIM = Path(__file__).with_name("launch_shim.cpp").read_text()
 _LINK_FLAGS = [f"-Wl,--wrap={name}" for name in re.findall(r"^WRAP\w*\((\w+)\)", _SHIM, re.MULTILINE)]
 _OTHER_CARD = (98, 209)  # CUDA's errors for no such device function, and no kernel image.
-_OLD_STANDARD = re.compile(r"--?std=c\+\+1[147]")
 _Witness = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
@@ -53,23 +51,20 @@ class Extensions:
     def install(self) -> None:
         real = cpp_extension._jit_compile
         signature = inspect.signature(real)
-        # Searched last. PyTorch's headers need cuSPARSE's, which a small toolkit lacks and its wheels have.
-        wheels = Path(cpp_extension.__file__).parents[2].glob("nvidia/*/include")
-        os.environ["CPLUS_INCLUDE_PATH"] = os.pathsep.join(map(str, sorted(wheels)))
+        toolchain.find_headers()
 
         def build(*args: Any, **kwargs: Any) -> Any:
             if not cpp_extension.CUDA_HOME:
                 raise CannotRun("inline CUDA needs nvcc; put it on PATH or set CUDA_HOME")
             options = signature.bind(*args, **kwargs).arguments
             folder = Path(options["build_directory"]).resolve()
-            stubs = Path(cpp_extension.CUDA_HOME, "lib64", "stubs")  # For -lcuda, which TMA's descriptors need.
             shim = folder / "kcontract_shim.cpp"
             if not shim.exists():  # A new runner for the same candidate must find nothing to rebuild.
                 shim.write_text(_SHIM)
             options["sources"] = [*options["sources"], str(shim)]
-            options["extra_ldflags"] = [*(options["extra_ldflags"] or []), *_LINK_FLAGS, f"-L{stubs}"]
-            for flags in ("extra_cflags", "extra_cuda_cflags"):  # PyTorch names the oldest that its headers take.
-                options[flags] = [flag for flag in options[flags] or [] if not _OLD_STANDARD.fullmatch(flag)]
+            options["extra_ldflags"] = [*toolchain.link_flags(options["extra_ldflags"]), *_LINK_FLAGS]
+            for flags in ("extra_cflags", "extra_cuda_cflags"):
+                options[flags] = toolchain.compile_flags(options[flags])
             options["verbose"] = False  # Keeps the compiler's errors in the exception.
             try:
                 module, folder = quick_build.build(real, options), folder / quick_build.FOLDER

@@ -37,6 +37,7 @@ class Launches:
     ledger: Ledger | None = None
     # Found during it.
     count: int = 0
+    foreign: int = 0  # Of Triton kernels that are not its own.
     programs: int = 0
     grid_height: int = 0
     configs: int = 0
@@ -73,4 +74,5 @@ def is_own(function: Any, folder: Path, text: str) -> bool:
         return f"def {name.removeprefix('_helion_')}(" in text
     body = ast.parse(function.src).body[0].body  # type: ignore[attr-defined]
     lines = (line.strip() for line in function.src.splitlines()[body[0].lineno - 1 :])
-    return all(line in text for line in lines)
+    joined = text.replace("\\\n", "")  # As Inductor may have stored it.
+    return all(line in text or line in joined for line in lines)

@@ -64,7 +64,11 @@ def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
             elif not launches.disabled:
                 real(*arguments)
 
+        def foreign(*arguments: Any) -> None:
+            launches.foreign += 1
+            real(*arguments)
+
         # A kernel that was compiled from IR has no function.
-        return launch if not hasattr(kernel.src, "fn") or is_own(kernel.src.fn) else real
+        return launch if not hasattr(kernel.src, "fn") or is_own(kernel.src.fn) else foreign
 
     CompiledKernel.run = property(launcher)
