@@ -190,6 +190,12 @@ FAULTY = {
         "CMP-01",
         "other masks, lengths and positions",
     ),
+    "positions taken to be the same in every row": (
+        problem("x.relu() + z", "torch.randn(rows, cols), torch.arange(cols).repeat(rows, 1)", args="x, z", top=SMALL),
+        two(elementwise(after="return y + z[:1]")),
+        "CMP-01",
+        "other masks, lengths and positions",
+    ),
     "a fixed threshold, which matters only when it is far lower": (
         problem("torch.nn.functional.softplus(x, 1, self.at)", init="self.at = at", init_args="20", top=SMALL).replace(
             "*sizes", "at"

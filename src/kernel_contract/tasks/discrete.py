@@ -48,7 +48,7 @@ def without_pattern(name: str, x: torch.Tensor, values: str) -> torch.Tensor:
     if is_uniform(x) and (most := int(x.max())) >= 0:
         return torch.randint_like(x, 1, most + 1) if most else torch.randint_like(x, 2)
     if bool((x.diff() == 1).all()):
-        return x[..., torch.randperm(x.shape[-1], device=x.device)]
+        return x.gather(-1, torch.rand(x.shape, device=x.device).argsort(-1))  # Each row in an order of its own.
     return x
 
 
