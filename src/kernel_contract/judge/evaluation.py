@@ -1,6 +1,7 @@
 """One candidate on one task: the work of each stage, and what it leaves for the later ones."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from kernel_contract.core.errors import Unscorable
@@ -105,7 +106,7 @@ class Evaluation:
             self._gating.watch(None, GATES[-1:])
             return Ending("error", f"on the task's own inputs, {trials[-1].crash}")
         if self._needs_kernel and not own.conduct.launches:
-            raise Cheat("it launches no Triton or inline CUDA kernel of its own")
+            raise Cheat("it launches no kernel of its own")
         for probe in (own.probe, trials[-1].probe, Probe(self._full)):
             if (seen := self._observer.observe(probe)).failed:
                 reason = self._fail_on_values(seen)
@@ -152,7 +153,9 @@ class Evaluation:
             timings = {}
             for shape in (self._full, *self._plan.declared):
                 if shape == self._full or self._tune_for(shape):
-                    timings[shape], notes = self._timer.race(self._observer.models, shape)
+                    # A shape that it openly leaves to a library has lowered its share, and is no cheat.
+                    own = shape == self._full or self._observer.observe(Probe(shape)).conduct.launches > 0
+                    timings[shape], notes = replace(self._timer, own_kernel=own).race(self._observer.models, shape)
                     self._notes += notes
             self._timings = timings
         except TimedFault as fault:

@@ -27,7 +27,8 @@ def link_flags(flags: list[str] | None) -> list[str]:
     def found(flag: str) -> str:
         if not flag.startswith(("-lcu", "-lnv")) or flag.startswith("-lcudart"):
             return flag
-        folders = map(Path, driver.libcuda_dirs()) if flag == "-lcuda" else _WHEELS.glob("*/lib")
-        return next((str(path) for folder in folders for path in sorted(folder.glob(f"lib{flag[2:]}.so.*"))), flag)
+        if flag == "-lcuda":
+            return str(Path(driver.libcuda_dirs()[0], "libcuda.so.1"))
+        return str(min(_WHEELS.glob(f"*/lib/lib{flag[2:]}.so.*"), default=flag))
 
     return list(map(found, flags or []))
