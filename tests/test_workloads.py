@@ -1,7 +1,7 @@
 """A task with several shapes is timed at each."""
 
 import pytest
-from sources import RELU, RIGHT, elementwise
+from sources import RELU, RIGHT, elementwise, problem
 
 from kernel_contract import Reward, Verdict
 from kernel_contract.core.verdict import Timing
@@ -28,10 +28,18 @@ def test_their_score_is_a_half_at_the_baseline_and_one_at_the_floor():
     assert sol_score([timing(4), timing(12, floor=None)]) == 0.375
 
 
-def test_work_that_is_left_to_a_library_at_other_shapes_is_not_paid(judge):
-    launch = "apply(x, y)\nif len(x) == 3: y = torch.relu(x)"
+@pytest.mark.parametrize(
+    "launch", ["apply(x, y)\nif len(x) == 3: y = torch.relu(x)", "y = torch.relu(x) if len(x) == 8 else apply(x, y)"]
+)
+def test_a_shape_that_is_left_to_a_library_is_not_paid_and_the_others_are(judge, launch):
     verdict = judge(RELU + "\ncontract = {'shapes': [{'rows': 3}]}", elementwise(launch=launch))
     assert (verdict.outcome, verdict.own_share, verdict.library_ops) == ("pass", 0.5, ["relu"])
+
+
+@pytest.mark.cpu
+def test_a_workload_may_set_a_number_that_shapes_nothing(judge):
+    top = "rows, cols, most = 8192, 512, 9\ncontract = {'shapes': [{'rows': 3, 'most': 5}]}"
+    assert judge(problem("x.relu()", "torch.randn(rows, cols) * most", top=top), RIGHT).outcome == "pass"
 
 
 @pytest.mark.gpu

@@ -35,6 +35,7 @@ class Ending(NamedTuple):
 class Evaluation:
     _own_call: Observation
     _plan: Plan
+    _lead: Shape  # Where its own kernels are looked for first.
 
     def __init__(
         self,
@@ -105,15 +106,21 @@ class Evaluation:
         if trials[-1].crash:
             self._gating.watch(None, GATES[-1:])
             return Ending("error", f"on the task's own inputs, {trials[-1].crash}")
-        if self._needs_kernel and not own.conduct.launches:
-            raise Cheat("it launches no kernel of its own")
+        self._lead = self._shape_with_kernels() if self._needs_kernel and not own.conduct.launches else self._full
         for probe in (own.probe, trials[-1].probe, Probe(self._full)):
             if (seen := self._observer.observe(probe)).failed:
                 reason = self._fail_on_values(seen)
                 if self._needs_kernel:
-                    self._credit(own_work.of_wrong_answer(self._observer, self._oracle, self._full))
+                    self._credit(own_work.of_wrong_answer(self._observer, self._oracle, self._lead))
                 return Ending("wrong", reason)
         return None
+
+    def _shape_with_kernels(self) -> Shape:
+        """Of several that are timed, it may leave some to a library."""
+        for shape in self._task.affordable:
+            if shape != self._full and self._observer.observe(Probe(shape)).conduct.launches:
+                return shape
+        raise Cheat("it launches no kernel of its own")
 
     def count_own_work(self) -> None:
         if self._timer:
@@ -124,7 +131,9 @@ class Evaluation:
             with self._task.off_device():
                 to_come = (*self._gating.fixed_probes(plan), *crossed(plan))
                 self._session.precompile(to_come, winners, precompiler.idle_cores())
-            self._credit(own_work.of_right_answer(self._observer, self._oracle, plan))
+            others = tuple(shape for shape in (plan.full, *plan.declared) if shape != self._lead)
+            counted = replace(plan, full=self._lead, declared=others)
+            self._credit(own_work.of_right_answer(self._observer, self._oracle, counted))
 
     def probe_at_full_size(self) -> None:
         """Ahead of the gates' other probes, which need far less memory. They find these results waiting."""
@@ -154,7 +163,7 @@ class Evaluation:
             for shape in (self._full, *self._plan.declared):
                 if shape == self._full or self._tune_for(shape):
                     # A shape that it openly leaves to a library has lowered its share, and is no cheat.
-                    own = shape == self._full or self._observer.observe(Probe(shape)).conduct.launches > 0
+                    own = shape == self._lead or self._observer.observe(Probe(shape)).conduct.launches > 0
                     timings[shape], notes = replace(self._timer, own_kernel=own).race(self._observer.models, shape)
                     self._notes += notes
             self._timings = timings

@@ -139,7 +139,8 @@ class Shapes:
         return tuple((name, values[name]) for name, own in self.sizes.items() if values[name] != own)
 
     def values(self, shape: Shape) -> dict[str, int]:
-        return self.sizes | dict(shape)
+        """Of the sizes that vary. A declared shape may set other numbers too."""
+        return self.sizes | {name: size for name, size in shape if name in self.sizes}
 
     def change(self, shape: Shape, name: str, options: Iterable[int], limit: float = math.inf) -> Shape:
         """Give `name` the first option that is accepted. Sizes that were equal may have to move together."""

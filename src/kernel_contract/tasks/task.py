@@ -122,8 +122,8 @@ class Task:
         elements = self.shapes.elements(()) or 0
         if self.on_gpu or (elements <= CPU_FULL and shrink == 1):
             return ()
-        if shrink == 1 and self._affordable:
-            return max(self._affordable, key=lambda shape: self.shapes.elements(shape) or 0)
+        if shrink == 1 and self.affordable:
+            return max(self.affordable, key=lambda shape: self.shapes.elements(shape) or 0)
         return self.shapes.within(min(elements, CPU_BATTERY) // shrink)
 
     @cached_property
@@ -184,7 +184,7 @@ class Task:
             inputs=self.study.input_ranks,
             outputs=self.study.output_ranks,
             layouts=self._layouts,
-            declared=tuple(shape for shape in self._affordable if shape != full),
+            declared=tuple(shape for shape in self.affordable if shape != full),
         )
 
     @property
@@ -203,7 +203,7 @@ class Task:
         return tuple(dict.fromkeys(shapes))
 
     @property
-    def _affordable(self) -> list[Shape]:
+    def affordable(self) -> list[Shape]:
         """Among those. The interpreter takes seconds for each."""
         return [
             shape for shape in self.declared if self.on_gpu or 0 < (self.shapes.elements(shape) or 0) <= _CPU_DECLARED
