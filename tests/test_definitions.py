@@ -139,6 +139,19 @@ def test_outputs_that_are_not_declared_as_the_reference_gives_them_are_found(ver
     assert fault.detail == "its outputs are declared as float32[20, 64], and its reference gives float32[20, 32]"
 
 
+def test_a_number_that_a_workload_lists_among_its_axes_is_passed(tmp_path):
+    definition = DEFINITION | {"inputs": DEFINITION["inputs"] | {"scale": {"shape": None, "dtype": "int32"}}}
+    problem = as_task(saved(tmp_path, definition, [{"axes": {"rows": 2, "scale": 7}}])).problem
+    assert problem.module(()).get_inputs()[1] == 7
+
+
+def test_a_reference_that_refuses_a_reduced_size_late_is_studied_at_a_workload(tmp_path):
+    refusal = "    assert x.abs().max() >= 0 and len(x) in (6, 3078)\n"
+    reference = DEFINITION["reference"].replace("    a, b", refusal + "    a, b")
+    workloads = [{"axes": {"rows": rows}, "inputs": SOURCES} for rows in (6, 3078)]
+    assert as_task(saved(tmp_path, DEFINITION | {"reference": reference}, workloads)).modest == (("rows", 6),)
+
+
 def test_custom_inputs_and_an_axis_that_only_the_output_has(tmp_path):
     reference = """import torch
 BINS = 9

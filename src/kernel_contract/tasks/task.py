@@ -1,5 +1,6 @@
 """A problem made ready to judge on one device."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -21,7 +22,7 @@ from kernel_contract.tasks.inputs import Inputs
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.shapes import Shapes
 from kernel_contract.tasks.sources import call_get_inputs
-from kernel_contract.tasks.study import study
+from kernel_contract.tasks.study import Study, study
 from kernel_contract.tasks.variations import Variations, vary
 from kernel_contract.work.costs import free_of_charge
 
@@ -58,11 +59,13 @@ class Task:
                 self.modest = self.shapes.within(self.battery)
             if not self.on_gpu and (self.shapes.elements(self.modest) or 0) > CPU_MOST:
                 raise TooLarge("the problem is too large for the CPU path, and its sizes cannot be reduced")
-            self.inputs = Inputs(problem, device, self.modest)
-            self.study = study(
-                lambda seed: self.build(self.modest, None, seed),
-                lambda: self.inputs.draw(Probe(self.modest, "own"), 0),
-            )
+            try:
+                self.inputs, self.study = self._studied()
+            except (AssertionError, ValueError):  # It refuses this size only once it has read a value.
+                if not problem.contract.shapes:
+                    raise
+                self.modest = min(self.declared, key=lambda shape: self.shapes.elements(shape) or math.inf)
+                self.inputs, self.study = self._studied()
         except Unscorable:
             raise
         except (torch.OutOfMemoryError, MemoryError) as error:
@@ -78,6 +81,10 @@ class Task:
         self.names = Names(self.inputs.tensor_names, self.study.output_names, self.inputs.source_names)
         # A fused attention operator leaves open which rows of a head a NaN reaches.
         self.spread = problem.contract.spread or 2 * self.traits.attends
+
+    def _studied(self) -> tuple[Inputs, Study]:
+        inputs, own = Inputs(self.problem, self.device, self.modest), Probe(self.modest, "own")
+        return inputs, study(lambda seed: self.build(self.modest, None, seed), lambda: inputs.draw(own, 0))
 
     def build(self, shape: Shape, dtype: str | None, seed: int, changes: Scalars = ()) -> Any:
         """As KernelBench does it: on the CPU under a seed, then moved."""

@@ -200,6 +200,9 @@ def read(path: Path) -> tuple[Definition, list[Workload]]:
 def _mismatch(definition: Definition, workload: Workload) -> str | None:
     if missing := [name for name in definition.variables if name not in workload.axes]:
         return f"gives no size for the axis {missing[0]}"
+    for name in workload.axes.keys() & definition.inputs.keys() - definition.axes.keys():  # A number among the axes.
+        if definition.inputs[name].shape is None:
+            workload.inputs[name] = Source(type="scalar", value=workload.axes[name])
     workload.axes = {name: workload.axes[name] for name in definition.variables}
     for name, tensor in definition.inputs.items():
         kind = workload.inputs.setdefault(name, Source(type="random")).type
