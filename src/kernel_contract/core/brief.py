@@ -27,6 +27,7 @@ class Brief:
     layouts: tuple[str, ...] = get_args(Layout)
     alignment: int | None = None
     multiple_of: dict[str, int] = field(default_factory=dict)
+    more_shapes: bool = False  # Its contract has `shapes`.
 
 
-FIRST_IN_VERSION = {"allowed_ops": 2, "profile": 3, "layouts": 3, "alignment": 3, "multiple_of": 3}
+FIRST_IN_VERSION = {"allowed_ops": 2, "profile": 3, "layouts": 3, "alignment": 3, "multiple_of": 3, "more_shapes": 3}

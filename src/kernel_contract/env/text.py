@@ -1,7 +1,5 @@
 """What the policy reads: the task with its contract, and feedback that holds no expected value."""
 
-import re
-
 from kernel_contract.core.brief import Brief
 from kernel_contract.core.errors import shorten
 from kernel_contract.core.verdict import GATE_TITLES, Verdict
@@ -14,7 +12,6 @@ _LAYOUTS = {
     "padded": "padded",
     "offset": "unaligned",
 }
-_HAS_SHAPES = re.compile(r"""["']shapes["']: *[\[(]\s*\{""")
 _ALL_TIMED = " It is timed at the `shapes` of its `contract` too, and each counts alike."
 _PRODUCTS = {"matmul": "matrix products", "convolution": "convolutions"}
 
@@ -68,7 +65,7 @@ Inputs: {brief.inputs}
 The contract for `ModelNew`:
 {contract}
 
-Speed counts only once the whole contract holds.{_ALL_TIMED * bool(_HAS_SHAPES.search(brief.source))}"""
+Speed counts only once the whole contract holds.{_ALL_TIMED * brief.more_shapes}"""
 
 
 def _shapes(brief: Brief) -> str:

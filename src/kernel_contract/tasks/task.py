@@ -266,4 +266,5 @@ class Task:
             layouts=self._layouts,
             alignment=contract.alignment,
             multiple_of=contract.multiple_of,
+            more_shapes=bool(contract.shapes),
         )
