@@ -157,8 +157,8 @@ class _Excerpt:
                 return f"{self._by_name(module)}.{known}"
             if home.partition(".")[0] in ("builtins", "torch", "triton", "numpy"):
                 return None  # Pickle has its own ways with these.
-        owner = surroundings(found).get(first)
-        if path and "<locals>" not in path and _attribute(owner, path) is value and not self._is_test(owner):
+        owner = surroundings(found).get(first) if path and "<locals>" not in path else None
+        if owner is not None and _attribute(owner, path) is value and not self._is_test(owner):
             return ".".join([self.expression(owner, first), *path])
         return self._define(value, found)
 

@@ -56,10 +56,12 @@ def of_packages(packages: Packages) -> Iterator[tuple[ModuleType, str, object]]:
     What a package works out for itself is left to it. That may be a path, a fact about the GPU, or a mark that a cache
     is filled.
     """
+    if not (modules := packages.own_modules):
+        return
     functions = (function for found in packages.followed for function in functions_of(found))
     left = {name for function in functions if "init__" not in function.__name__ for name in _stored(function.__code__)}
     left = left.union(*(_worked_out(text) for name, text in packages.own_files.items() if name.endswith(".py")))
-    for module in packages.own_modules:
+    for module in modules:
         holders: dict[str, Any] = {"": module}
         for name in sorted(packages.used & vars(module).keys()):
             value = vars(module)[name]

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernel_contract.core.candidate import Candidate
 from kernel_contract.core.contract import Contract, parse_contract
 from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.tensors import dtype_name
 from kernel_contract.functions.excerpt import Shipment, ship
 from kernel_contract.functions.origins import Unsendable
 from kernel_contract.functions.sizes import Sizes, sizes_of
@@ -143,7 +144,7 @@ def _plain(name: str, value: Any) -> Any:
 
 def _parsed(contract: dict[str, Any]) -> Contract:
     try:
-        return parse_contract(tree_map_only(torch.dtype, lambda dtype: str(dtype).removeprefix("torch."), contract))
+        return parse_contract(tree_map_only(torch.dtype, dtype_name, contract))
     except Unscorable as cause:
         raise ValueError(str(cause).removeprefix("the problem's ")) from None
 

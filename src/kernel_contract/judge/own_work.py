@@ -75,8 +75,7 @@ def of_right_answer(observer: Observer, oracle: Oracle, plan: Plan) -> OwnWork:
         else:  # A backward that is wrong in any case is charged to its gate.
             plain = observer.observe(probe)
             whole = own if plain.failed or plain.dropped else _UNSEEN
-        operators = list(dict.fromkeys(own.operators + whole.operators))
-        return replace(own, share=fmean([own.share, whole.share]), operators=operators, notes=own.notes + whole.notes)
+        return _averaged([own, whole])
     return own
 
 
@@ -90,9 +89,14 @@ def _over_workloads(observer: Observer, oracle: Oracle, plan: Plan, own: OwnWork
         if audit and audit[0].for_show:  # Its kernels may happen to change nothing in those values.
             audit = _audit(observer, oracle, probe.but(values="large", parameters=plan.changed), right=True)
         each.append(replace(_record(*audit), share=audit[0].value * (not audit[0].for_show)) if audit else _UNSEEN)
+    return _averaged(each)
+
+
+def _averaged(each: list[OwnWork]) -> OwnWork:
+    """With the counts of the first."""
     operators = list(dict.fromkeys(name for found in each for name in found.operators))
     notes = [note for found in each for note in found.notes]
-    return replace(own, share=fmean(found.share for found in each), operators=operators, notes=notes)
+    return replace(each[0], share=fmean(found.share for found in each), operators=operators, notes=notes)
 
 
 def _needs_its_kernels(observer: Observer, oracle: Oracle, plan: Plan) -> bool:

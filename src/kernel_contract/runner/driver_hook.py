@@ -7,6 +7,7 @@ import ctypes
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from functools import partial
 from typing import Any
@@ -89,13 +90,9 @@ class DriverHook:
         if launches.disabled:
             return 0
         status = 0
-        try:
-            with launches.witnessed():
-                status = real(*arguments)
-        except (
-            RuntimeError
-        ):  # The kernel has faulted. No exception can cross the driver, and the next call sees it too.
-            pass
+        # No exception can cross the driver. If the kernel has faulted, the next call sees that too.
+        with suppress(RuntimeError), launches.witnessed():
+            status = real(*arguments)
         return status
 
     def _named(self, handle: int | None) -> tuple[str, c_void_p]:

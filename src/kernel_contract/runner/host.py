@@ -53,7 +53,7 @@ class Host:
         self._extensions = Extensions(self.launches, self.shared_limit)
         self._rehearsal: Ledger | None = None
         follow_threads(self.launches)
-        self._text, self._gated = "", False
+        self._text, self._compiles = "", False
         own = cache(lambda function: is_own(function, scratch, self._text))
         if on_gpu:
             major, minor = torch.cuda.get_device_capability()
@@ -84,14 +84,14 @@ class Host:
     def load(self, request: protocol.Load) -> Reply:
         self._models.clear()
         self._states.clear()
-        self._text, self._gated = request.text or request.source, request.gated
+        self._text, self._compiles = request.text or request.source, request.gated and self.on_gpu
         self._by_address = bool(_TAKES_ADDRESSES.search(self._text))
-        if request.gated and not self.on_gpu:  # The CPU path cannot run what it would make for a GPU.
-            torch.compiler.set_stance("force_eager")
-        elif request.gated:
+        if self._compiles:
             compiling.install(self.launches)
             if driver_hook.is_needed(self._text):
                 self._hook = driver_hook.DriverHook(driver.library(), self.launches, self._text, self.shared_limit)
+        elif request.gated:  # The CPU path cannot run what torch.compile would make for a GPU.
+            torch.compiler.set_stance("force_eager")
         store(self._scratch, request.source, request.files)
         with self._as_if_on_gpu():
             module = import_candidate(self._scratch)
@@ -170,7 +170,7 @@ class Host:
         )
         products = request.tf32 and not request.default_flags
         set_math_policy(tf32_products=products, tf32_convolutions=request.tf32, repeatable=request.repeatable)
-        if self._gated and self.on_gpu:
+        if self._compiles:
             compiling.allow(request.tune)
         threads = busy_threads()
         if self.on_gpu:
@@ -237,8 +237,8 @@ class Host:
     def time(self, request: protocol.Time) -> Reply:
         model = self._models[request.model]
         set_math_policy(tf32_products=request.tf32, tf32_convolutions=request.tf32)
-        if self._gated:
-            compiling.allow(False)  # Only code that the gates have seen is timed.
+        if self._compiles:
+            compiling.allow(False)  # Only code that an earlier call has run is timed.
         torch.cuda.reset_peak_memory_stats()
         seconds, orders, launches = [], [], []
         self._stopwatch.cold = True

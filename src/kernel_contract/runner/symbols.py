@@ -2,9 +2,10 @@
 
 import ctypes
 import mmap
-from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_uint64, c_void_p
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
+from kernel_contract.sandbox.syscalls import libc
+
 _WITH_SYMBOL_ENTRY, _VALUE_OFFSET = 1, 8  # RTLD_DL_SYMENT, and st_value in an Elf64_Sym.
 _MOST_FRAMES = 64
 
@@ -20,12 +21,12 @@ def address_of(function: object) -> int:
 def redirect(library: ctypes.CDLL, name: str, address: int) -> None:
     """For whoever looks the name up from now on. It changes this process's copy of the library's symbol table."""
     old, entry = address_of(library[name]), c_void_p()
-    _LIBC.dladdr1(c_void_p(old), byref(_Place()), byref(entry), _WITH_SYMBOL_ENTRY)
+    libc("dladdr1", old, byref(_Place()), byref(entry), _WITH_SYMBOL_ENTRY)
     if entry.value:
         value = entry.value + _VALUE_OFFSET
-        page = c_void_p(value - value % mmap.PAGESIZE)
-        if not _LIBC.mprotect(page, c_size_t(mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC):
-            c_uint64.from_address(value).value += address - old
+        page = value - value % mmap.PAGESIZE
+        libc("mprotect", page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+        c_uint64.from_address(value).value += address - old
     if address_of(library[name]) != address:
         raise OSError(f"{name} cannot be redirected")
 
@@ -33,7 +34,7 @@ def redirect(library: ctypes.CDLL, name: str, address: int) -> None:
 def callers() -> set[str]:
     """The file names of the libraries on this thread's stack."""
     frames, found = (c_void_p * _MOST_FRAMES)(), set()
-    for frame in frames[: _LIBC.backtrace(frames, _MOST_FRAMES)]:
-        if _LIBC.dladdr(c_void_p(frame), byref(place := _Place())) and place.file:
+    for frame in frames[: libc("backtrace", frames, _MOST_FRAMES)]:
+        if libc("dladdr", c_void_p(frame), byref(place := _Place())) and place.file:
             found.add(place.file.decode(errors="replace").rpartition("/")[2])
     return found

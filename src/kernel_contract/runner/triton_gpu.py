@@ -8,7 +8,7 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime import build
 
 from kernel_contract.core.verdict import KernelUsage
-from kernel_contract.runner.launches import Launches
+from kernel_contract.runner.launches import Launches, capturing
 
 _DELAY_CYCLES = 4_000_000  # About 2 ms.
 
@@ -35,7 +35,7 @@ def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
     limit = shared_limit()
 
     def watch(kernel: Any, stream: int) -> None:
-        if stream != 0 and not torch.cuda.is_current_stream_capturing():
+        if stream != 0 and not capturing():
             # Hold the side stream back, so that a missing join shows every time.
             launches.side_stream = True
             torch.cuda._sleep(_DELAY_CYCLES)

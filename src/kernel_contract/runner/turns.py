@@ -15,6 +15,7 @@ from torch.utils import cpp_extension
 from triton.runtime import build
 from triton.runtime.jit import JITFunction
 
+from kernel_contract.runner.launches import capturing
 from kernel_contract.sandbox import wire
 from kernel_contract.sandbox.protocol import BUSY_SECONDS, Need, Reply
 
@@ -78,7 +79,7 @@ class Turns:
         # Autograd's threads are dummies to Python, and the main thread waits for them. Others run beside it.
         before, thread = self._need, threading.current_thread()
         in_line = thread is threading.main_thread() or isinstance(thread, threading._DummyThread)
-        if before in (None, need) or not in_line or (self._on_gpu and torch.cuda.is_current_stream_capturing()):
+        if before in (None, need) or not in_line or capturing():
             yield
             return
         assert before

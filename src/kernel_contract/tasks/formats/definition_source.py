@@ -72,6 +72,8 @@ def as_source(definition: Definition, workloads: list[Workload]) -> tuple[str, s
     if any(source.type == "custom" for source in own.inputs.values()):
         lines.append(f"custom_inputs = {definition.custom_inputs_entrypoint}")
     constructed, get_outputs = _outputs(definition)
+    listed, changing = table.get(tuple(own.axes.values()), {}), set[str]().union(*numbers.values())
+    make_inputs = _inputs(definition, own, usable, listed, changing)
     reference = definition.reference.replace("\r\n", "\n")
 
     def written() -> str:
@@ -87,7 +89,7 @@ def as_source(definition: Definition, workloads: list[Workload]) -> tuple[str, s
             returned="result[0]" if len(definition.outputs) == 1 else "tuple(result)",
             get_outputs="\n    ".join(get_outputs),
             variables=", ".join(definition.variables),
-            make_inputs="\n    ".join(_inputs(definition, own, usable, table.get(tuple(own.axes.values()), {}))),
+            make_inputs="\n    ".join(make_inputs),
             own=", ".join(names.values()),
             constructed=", ".join(names[axis] for axis in constructed),
         )
@@ -159,13 +161,14 @@ def _other_numbers(own: Workload, workloads: list[Workload]) -> dict[tuple[int, 
     return {sizes: numbers for sizes, numbers in found.items() if numbers}
 
 
-def _inputs(definition: Definition, own: Workload, workloads: list[Workload], listed: dict[str, Any]) -> list[str]:
+def _inputs(
+    definition: Definition, own: Workload, workloads: list[Workload], listed: dict[str, Any], changing: set[str]
+) -> list[str]:
     lines = [f"{name} = {text}" for name, text in definition.derived.items()]
     lines += [f"assert {text}" for text in definition.relations]
     sizes = f"({''.join(f'{axis}, ' for axis in definition.variables)})"
     if listed:
         lines.append(f"given = WORKLOADS[{sizes}]")
-    changing = set[str]().union(*_other_numbers(own, workloads).values())
     made, numbers = {}, {axis: axis for axis in definition.axes}
     for name, tensor in definition.inputs.items():
         source = own.inputs[name]
