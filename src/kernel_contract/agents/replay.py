@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from kernel_contract.agents.base import Declined, Misconfigured, Reply, Request, split_reasoning
+from kernel_contract.agents.base import Declined, Misconfigured, Reply, Request, Tools, split_reasoning
 from kernel_contract.scoring.inputs import Inputs
 
 
@@ -30,7 +30,7 @@ class ReplayAgent:
                     number = episodes.setdefault(row.episode, len(episodes))
                 self._replies[digest, number, turn] = row.completion
 
-    def reply(self, request: Request) -> Reply:
+    def reply(self, request: Request, *, tools: Tools | None = None) -> Reply:
         if (text := self._replies.get((request.task_digest, request.sample, request.turn))) is None:
             raise Declined(f"{self._path.name} has no reply for this task, sample and turn")
         reasoning, answer = split_reasoning(text)
