@@ -99,3 +99,8 @@ def test_what_helion_compiles_is_its_authors_work(judge):
     pytest.importorskip("helion")
     verdict = judge(RELU, elementwise(top=HELION, launch="y = relu(x.view(-1)).view(x.shape)"))
     assert (verdict.outcome, verdict.own_share) == ("pass", 1), verdict.failures or verdict.reason
+
+
+def test_inductor_finds_a_user_name_in_a_runner(judge):
+    verdict = judge(RELU, elementwise(top="import getpass, pwd\ndel pwd.getpwuid\ngetpass.getuser()\n1 / 0"))
+    assert "ZeroDivisionError" in verdict.reason

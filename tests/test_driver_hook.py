@@ -111,6 +111,7 @@ LANGUAGES = {
         "relu((-(-x.numel() // 256),), (256,), (x.data_ptr(), y.data_ptr(), cupy.int32(x.numel())))",
     ),
     "numba.cuda": (
+        "import numpy\nnumpy.row_stack = numpy.vstack\n"  # Numba's CUDA target still uses what numpy 2.5 dropped.
         "from numba import cuda\n@cuda.jit\ndef relu(x, y):\n    i = cuda.grid(1)\n"
         "    if i < x.size:\n        y[i] = 0 if x[i] < 0 else x[i]",
         "relu[-(-x.numel() // 256), 256](x.view(-1), y.view(-1))",

@@ -51,6 +51,7 @@ def environment(gpu: str) -> dict[str, str]:
         **{name: os.environ[name] for name in _INHERITED if name in os.environ},
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
         "LANG": "C.UTF-8",
+        "USER": "runner",  # Inductor asks for the user's name, and a runner cannot read /etc/passwd.
         "CUDA_VISIBLE_DEVICES": gpu,
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Asking whether there is a GPU must not start CUDA before the fork.
         # A child hangs if its parent ever started a thread pool.
