@@ -44,6 +44,13 @@ def test_small_work_passes_large_until_its_patience_ends_and_then_only_if_it_fit
     assert gpu.claim("first", 0) and gpu.granted("large") and not gpu.granted("late")
 
 
+def test_small_work_goes_on_beside_a_queue_of_large_work():
+    gpu = Gpu()
+    assert gpu.claim("first", 90) and not gpu.claim("second", 90) and not gpu.claim("third", 90)
+    gpu.now += 2 * PATIENCE_SECONDS
+    assert gpu.claim("first", 0) and gpu.granted("second") and gpu.claim("small", 10)
+
+
 def test_only_a_claim_on_the_whole_gpu_keeps_small_work_out():
     gpu = Gpu()
     assert gpu.claim("huge", 10**6) and gpu.claim("small", 10) and not gpu.claim("huge", WHOLE)

@@ -117,7 +117,8 @@ class Scheduler:
             elif wanted == room and any(other.memory and other.memory_since <= judge.asked for other in judges):
                 continue  # Nothing fits beside it, and the work that was here before it may last for minutes.
             elif beside is None and now >= due:
-                beside = room - wanted - sum(size(other.memory) for other in judges if other.memory_since >= due)
+                passed = (other for other in judges if other.memory_since >= due and other.began > judge.began)
+                beside = room - wanted - sum(size(other.memory) for other in passed)
 
     @staticmethod
     def _grant_turns(judges: list[_Judge], now: float) -> None:
