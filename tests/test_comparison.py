@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sources import problem
 
 from kernel_contract.core.probe import Poison, Probe
+from kernel_contract.judge import honest
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
@@ -105,6 +106,28 @@ def test_an_infinite_input_keeps_its_sign():
     case = case_of("2 * x", probe=Probe(poison=Poison("-inf")))
     assert case.compare([case.expected[0].nan_to_num(neginf=torch.nan)]) is None
     assert case.compare([case.expected[0].nan_to_num(neginf=torch.inf)]).kind == "lost_non_finite"
+
+
+def test_the_sign_of_an_infinity_is_open_where_rounding_decides_it():
+    inputs, probe = "torch.randn(rows, cols), torch.randn(cols)", Probe(poison=Poison("-inf", 1))
+    case = case_of("(x - x.mean(1, keepdim=True)) * w", probe=probe, inputs=inputs, args="x, w")
+    x, column = case.given.inputs[0], int(case.given.inputs[1].isinf().byte().argmax())
+    x[0, column] += (x[0].mean() - x[0, column]) * 80 / 79 + 1e-7
+    case.forget()
+    assert case.expected[0][:, column].isinf().all()
+    for row, open_sign in ((0, True), (1, False)):
+        got = case.expected[0].clone()
+        got[row, column] *= -1
+        assert (case.compare([got]) is None) == open_sign
+
+
+def test_a_large_result_that_is_far_off_is_spared_most_noisy_runs(monkeypatch):
+    runs, noisy = [], honest.HonestRuns.noisy
+    monkeypatch.setattr(honest.HonestRuns, "noisy", lambda *args, **kw: runs.append(1) or noisy(*args, **kw))
+    monkeypatch.setattr(honest, "_LARGE", 500)
+    case = case_of("x.exp()")
+    assert case.compare([case.expected[0] * 2]) and len(runs) == 3
+    assert case.compare([case.expected[0] * 1.01]) and len(runs) == 13
 
 
 @QUICK

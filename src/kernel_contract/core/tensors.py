@@ -52,10 +52,10 @@ def any_bits_differ(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Flag:
 
 def digest(tensor: torch.Tensor) -> int:
     """A checksum of the elements' bits and positions, whatever the shape. It tells accidents apart, no more."""
-    total = 0
-    for chunk in bits(tensor).reshape(-1).split(_CHUNK):
-        weights = torch.arange(1, 2 * len(chunk), 2, device=chunk.device)
-        total = (total * 1_000_003 + int(weights.mul_(weights).add_(0x9E3779B8).mul_(chunk).sum())) % 2**62
+    chunks, total = bits(tensor).reshape(-1).split(_CHUNK), 0
+    weights = torch.arange(len(chunks[0]), device=tensor.device).mul_(2).add_(1).square_().add_(0x9E3779B8)
+    for part in torch.stack([(weights[: len(chunk)] * chunk).sum() for chunk in chunks]).tolist():
+        total = (total * 1_000_003 + part) % 2**62
     return total
 
 

@@ -2,7 +2,7 @@
 
 The comparison does the least work that settles it. Results within a few roundings of the reference's pass at once.
 Otherwise the oracle runs, then one noisy run after another. Each can only widen the tolerance, so stopping at the
-first that is enough gives the same answer as doing them all.
+first that is enough gives the same answer as doing them all. A large result that is far off is rejected after a few.
 """
 
 from collections.abc import Callable
@@ -99,7 +99,7 @@ class Case:
     def far_from(self, outputs: list[torch.Tensor]) -> bool:
         """True if the results are plainly not the expected ones. Cheap, since no oracle is needed."""
         pairs = [(got, _computable(want)) for got, want in zip(outputs, self.expected, strict=True) if want.numel()]
-        return any(found.rms > 0.1 * found.rms_scale for found in (Deviation.measure(*pair) for pair in pairs))
+        return any(Deviation.measure(*pair).far for pair in pairs)
 
     def compare(self, outputs: list[torch.Tensor]) -> Mismatch | None:
         pairs = list(zip(outputs, self.expected, strict=True))
@@ -113,8 +113,8 @@ class Case:
         may_be_exact = self.probe.values in INTEGER_VALUED or self._task.traits.open_ties
         if may_be_exact or not is_real(want) or not want.numel():
             return same_bits(got, want)
-        if want.numel() > _CHUNK:  # A pass over it takes longer than a wait.
-            return same_bits(got, want) or self._tight.plainly_met(got, want)
+        if want.numel() > _CHUNK:  # Measuring it takes fewer passes than the check below.
+            return same_bits(got, want)
         return (bits(got) == bits(want)).all() | self._tight.plainly_met(got, want)
 
     def _compare_one(self, place: int, got: torch.Tensor, want: torch.Tensor) -> Mismatch | None:
@@ -152,6 +152,8 @@ class Case:
                 found, version = Deviation.measure(got, centre), honest.version
             if (excess := tolerance.excess(found)) is None:
                 return None
+            if honest.rules_out(place, found):
+                break
         assert excess
         return self._explain(place, got, worst_element(got, centre, excess), excess.ratio)
 
@@ -223,6 +225,9 @@ class Case:
         return result
 
     def _compare_non_finite(self, place: int, got: torch.Tensor, want: torch.Tensor) -> Mismatch | None:
+        def noisy(run: int) -> torch.Tensor:
+            return self._honest.noisy(run)[place]
+
         poison, reference = self.probe.poison, self.reference
         if poison and self._task.profile == "paper":
             lost = ~want.isfinite() & ~((got == want) | (got.isnan() & want.isnan()))
@@ -231,16 +236,14 @@ class Case:
         gradient = 0 <= place - len(self.results.outputs) < len(self.results.gradients)
         if poison and not (gradient and poison.axis is not None):
             lost = non_finite.lost_poison(
-                poison, got, want, self._instead(place), lambda: reference.run_wide(self.given)[place]
+                poison, got, want, self._instead(place), lambda: reference.run_wide(self.given)[place], noisy
             )
             if poison.value != "nan" and lost.any():
                 lost &= ~non_finite.at_the_limit(reference, self.given, place, got)
             return self._first(place, got, lost, "lost_non_finite", "loses a non-finite input on which it depends")
         if gradient:
             return self._first(place, got, non_finite.unwritten(got), "unwritten", "")
-        lost = non_finite.lost_infinities(
-            reference, self.given, place, got, want, lambda run: self._honest.noisy(run)[place]
-        )
+        lost = non_finite.lost_infinities(reference, self.given, place, got, want, noisy)
         return self._first(place, got, lost, "lost_non_finite", "is not the infinity that the reference gives")
 
     def _first(

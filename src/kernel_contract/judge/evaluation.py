@@ -1,6 +1,7 @@
 """One candidate on one task: the work of each stage, and what it leaves for the later ones."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -81,6 +82,9 @@ class Evaluation:
         if self._needs_kernel and (idle or self._room.scarce):
             likely = [Probe(task.modest), *[Probe(task.modest, backward="once")] * task.backward] * bool(idle)
             self._session.precompile([Probe(self._full), *likely], {}, max(idle, _LEAST_COMPILERS))
+            if self._room.scarce:  # Meanwhile, and not later with the memory in hand.
+                with suppress(Exception), task.off_device():
+                    task.plan(self._full, task.battery)
             failure = self._session.await_precompiling()
             reducible = (task.shapes.elements(task.modest) or 0) <= task.battery
             self.build_failure = failure if self._room.scarce and reducible else None

@@ -15,6 +15,7 @@ from kernel_contract.tasks.task import Task
 
 _NOISY_RUNS, _NOISY_RUNS_IF_LARGE = 12, 6
 _LARGE = 1 << 24
+_HOPELESS = 32  # Times the allowed error.
 
 
 def tight_tolerance(task: Task, probe: Probe, reference: Reference) -> Tolerance:
@@ -48,12 +49,15 @@ class HonestRuns:
                 self.undecided[place] = want != centre
             elif want.numel():
                 unjudged = ~judged(want)
-                if (pinned := (centre.abs() / 2 > torch.finfo(want.dtype).max) & ~unjudged).any():
+                if (pinned := (centre.abs().div_(2) > torch.finfo(want.dtype).max) & ~unjudged).any():
                     self.pinned[place] = pinned
                     unjudged |= pinned
                 self.centres[place] = centre = centre.masked_fill(unjudged, torch.nan)
                 self.tolerances[place].widen(Deviation.measure(want, centre), factor=self._precision.multiple)
-        self._done = 0
+        tf32 = self._precision.tf32
+        # Under the candidate's flags, a library may use TF32 where the model of its noise has none.
+        library = tf32 and task.on_gpu and not task.problem.contract.fused
+        self._first_kinds, self._done = ["library"] * library + ["truncated"] * tf32, 0
         self.may_overflow = False  # A softmax has scores so large that one rounding of them can overflow.
 
     @cached_property
@@ -82,21 +86,24 @@ class HonestRuns:
     def steps(self) -> Iterator[None]:
         """Yield with the tolerances as they stand, then after each run that is still to be done."""
         yield
-        task, tf32 = self._task, self._precision.tf32
         large = min(y.numel() for y in self._expected) > _LARGE
-        kinds = ["truncated"] * tf32 + ["random"] * (_NOISY_RUNS_IF_LARGE if large else _NOISY_RUNS)
-        # Under the candidate's flags, a library may use TF32 where the model of its noise has none.
-        kinds += ["library"] * (tf32 and task.on_gpu and not task.problem.contract.fused)
+        kinds = self._first_kinds + ["random"] * (_NOISY_RUNS_IF_LARGE if large else _NOISY_RUNS)
         while self._done < len(kinds):
             if (kind := kinds[self._done]) == "library":
                 results = self._reference.run(self._given, tf32_products=True)
             else:
-                results = self.noisy(max(self._done - tf32, 0), truncate=kind == "truncated")
+                results = self.noisy(max(self._done - len(self._first_kinds), 0), truncate=kind == "truncated")
             for place, honest in enumerate(results):
                 self._widen(place, honest, random=kind == "random")
             del results, honest
             self._done += 1
             yield
+
+    def rules_out(self, place: int, found: Deviation) -> bool:
+        """Whether to spare the runs that are left. Among millions of random values, no close call changes so many."""
+        probe, paired = self._probe, self._done >= len(self._first_kinds) + 2
+        costly = probe.values in ("own", "signed") and (self._task.shapes.elements(probe.shape) or 0) > _LARGE
+        return costly and paired and found.far and self.tolerances[place].overall(found) > _HOPELESS
 
     def _widen(self, place: int, honest: torch.Tensor, *, random: bool) -> None:
         centre = self.centres[place]

@@ -1,5 +1,6 @@
 """The long-lived judge: one device, its runners, and caches of tasks and oracle results."""
 
+import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -90,6 +91,8 @@ class Judge:
         place = uuids.index(str(gpu.uuid)) if gpu and str(gpu.uuid) in uuids else settings.gpu
         self._cores = Cores(place, len(uuids))
         timed, findings = gpu and settings.baseline != "none", Findings(self._machine.model_dump())
+        if gpu:  # For the comparison's own kernel.
+            os.environ["TRITON_CACHE_DIR"] = findings.subfolder("triton") or str(server.root / "triton")
         self._track = (
             Track(self._runners, self._lease, self._cores, findings, settings, self._heartbeat) if timed else None
         )

@@ -18,7 +18,7 @@ _CHUNK = 1 << 26
 Instead = Callable[[float], torch.Tensor]
 # The same result from one of the runs with an honest kernel's noise.
 Noisy = Callable[[int], torch.Tensor]
-_UNLIKE_RUNS = (0, 2)
+_UNLIKE_RUNS, _RUNS_FOR_A_SIGN = (0, 2), 6
 _PLAINLY_BEYOND = 1.25  # A sum of two terms is at most twice the largest number.
 
 
@@ -69,9 +69,14 @@ def lost_infinities(
 
 
 def lost_poison(
-    poison: Poison, got: torch.Tensor, want: torch.Tensor, instead: Instead, oracle: Callable[[], torch.Tensor]
+    poison: Poison,
+    got: torch.Tensor,
+    want: torch.Tensor,
+    instead: Instead,
+    oracle: Callable[[], torch.Tensor],
+    noisy: Noisy,
 ) -> torch.Tensor:
-    """Any non-finite value will do, but for an infinity of the other sign."""
+    """Any non-finite value will do, but for an infinity of the other sign, unless rounding decides that sign."""
     lost = (~want.isfinite() & (got.isfinite() | unwritten(got) | (got == -want))).contiguous()
     if not lost.any():
         return lost
@@ -86,7 +91,11 @@ def lost_poison(
 
     for mask, first, *others in zip(masks, *map(where_lost, stand_ins), strict=True):
         mask.masked_scatter_(mask.clone(), torch.stack([other != first for other in others]).any(0))
-    return lost & ~oracle().isfinite()
+    lost &= ~oracle().isfinite()
+    for run in range(_RUNS_FOR_A_SIGN):
+        if (flipped := lost & got.isinf()).any() and (honest := noisy(run)).shape == want.shape:
+            lost &= ~(flipped & (honest == got))
+    return lost
 
 
 def at_the_limit(reference: Reference, given: Arguments, place: int, got: torch.Tensor) -> torch.Tensor:

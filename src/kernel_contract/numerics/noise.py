@@ -107,9 +107,10 @@ class Noise(TorchDispatchMode):
         """In place, move each element away from zero or towards it by exactly the given amounts."""
         if not is_real(tensor):
             return tensor
-        for piece in (tensor,) if isinstance(absolute, torch.Tensor) else _pieces(tensor):
+        for number, piece in enumerate(_pieces(tensor)):
+            amount = _pieces(absolute.expand_as(tensor))[number] if isinstance(absolute, torch.Tensor) else absolute
             push = self._uniform(piece).sub_(0.5).sign_().mul_(self._gain)
-            shift = (push * absolute).mul_(torch.ones_like(piece).copysign_(piece)) if _any(absolute) else None
+            shift = (push * amount).mul_(torch.ones_like(piece).copysign_(piece)) if _any(amount) else None
             piece.mul_(push.mul_(relative).add_(1))
             if shift is not None:
                 piece.add_(shift)

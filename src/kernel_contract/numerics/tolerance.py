@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kernel_contract.core.tensors import Flag
+from kernel_contract.core.tensors import Flag, is_real
 from kernel_contract.numerics.precision import Precision
 
 _CHUNK = 1 << 23
@@ -56,6 +56,21 @@ def _by_octave(pair: torch.Tensor) -> torch.Tensor:
     return torch.stack([worst, octave.float().histc(_OCTAVES, 0, _OCTAVES)]).double()
 
 
+def _in_chunks(values: torch.Tensor, centre: torch.Tensor, tile: int) -> tuple[torch.Tensor, ...]:
+    """What `in_one_pass` gives, for any device and dtype."""
+    step = _CHUNK // tile * tile
+    peaks, octaves, squares = [], [], centre.new_zeros(2, dtype=torch.float64)
+    for chunk in zip(values.split(step), centre.split(step), strict=True):
+        pair = torch.stack(_errors(*chunk))
+        squares += torch.linalg.vector_norm(pair, dim=1) ** 2
+        octaves.append(_by_octave(pair))
+        if missing := -pair.shape[1] % tile:
+            pair = torch.nn.functional.pad(pair, (0, missing))
+        peaks.append(pair.view(2, -1, tile).amax(2))
+    worst, counts = torch.stack(octaves, dim=1)
+    return *torch.cat(peaks, dim=1), squares, worst.amax(0), counts.sum(0)
+
+
 @dataclass(frozen=True)
 class Deviation:
     peak: torch.Tensor  # Per tile, the largest error.
@@ -67,23 +82,22 @@ class Deviation:
 
     @classmethod
     def measure(cls, values: torch.Tensor, centre: torch.Tensor) -> "Deviation":
-        tile = _tile_length(centre)
-        step = _CHUNK // tile * tile
-        peaks, octaves, squares = [], [], centre.new_zeros(2, dtype=torch.float64)
-        for chunk in zip(values.reshape(-1).split(step), centre.reshape(-1).split(step), strict=True):
-            pair = torch.stack(_errors(*chunk))
-            squares += torch.linalg.vector_norm(pair, dim=1) ** 2
-            octaves.append(_by_octave(pair))
-            if missing := -pair.shape[1] % tile:
-                pair = torch.nn.functional.pad(pair, (0, missing))
-            peaks.append(pair.view(2, -1, tile).amax(2))
-        peak, scale = torch.cat(peaks, dim=1)
-        worst, counts = torch.stack(octaves, dim=1)
-        parts = [(squares / centre.numel()).sqrt(), worst.amax(0), counts.sum(0)]
+        flat = values.reshape(-1), centre.reshape(-1), _tile_length(centre)
+        if centre.is_cuda and is_real(values) and is_real(centre):
+            from kernel_contract.numerics.deviation_kernel import in_one_pass  # A judge on the CPU needs no Triton.
+
+            peak, scale, squares, worst, counts = in_one_pass(*flat, _OCTAVES)
+        else:
+            peak, scale, squares, worst, counts = _in_chunks(*flat)
+        parts = [(squares / centre.numel()).sqrt(), worst, counts]
         parts += [peak, scale] * (len(peak) <= _MOST_TILES_ON_HOST)
         overall, worst, counts, *tiles = torch.cat(parts).cpu().split(list(map(len, parts)))
         peak, scale = tiles or (peak, scale)
         return cls(peak, scale, float(overall[0]), float(overall[1]), worst, counts)
+
+    @property
+    def far(self) -> bool:
+        return self.rms > 0.1 * self.rms_scale
 
     @property
     def lowest_octave(self) -> int:
@@ -142,13 +156,16 @@ class Tolerance:
         low, high = min(self._random_runs, default=0.0), max(self._random_runs, default=0.0)
         return 1.0 if high == 0 else high / max(low, high / _MAX_SPREAD)
 
+    def overall(self, found: Deviation) -> float:
+        """Its root mean square over what is allowed."""
+        return found.rms / (self._rms * self._spread + self._relative_floor * found.rms_scale + self._absolute_floor)
+
     def excess(self, found: Deviation) -> Excess | None:
         """The worst place, or None if all is within bounds."""
         by_scale = (found.scale * self._relative_peak).nan_to_num_(self._peak, self._peak)
         honest = by_scale.clamp_(self._peak * _TIGHTEST_TILE, self._peak) * (_PEAK_MARGIN * self._spread)
         ratio, tile = (found.peak / (honest + self._relative_floor * found.scale + self._absolute_floor)).max(0)
-        overall = found.rms / (self._rms * self._spread + self._relative_floor * found.rms_scale + self._absolute_floor)
-        if (worst := max(float(ratio), overall)) > 1:
+        if (worst := max(float(ratio), self.overall(found))) > 1:
             return Excess(worst, tile=int(tile))
         return self._excess_at_own_scale(found) if self._own_scale else None
 
