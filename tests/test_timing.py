@@ -104,17 +104,17 @@ BASELINE = [Round([0.010], 0.011)] * 5
 
 
 def test_an_honest_report_stands():
-    assert summarise("eager", BASELINE, [Round([0.005], 0.0063)] * 5, BASELINE[0], 0).speedup == pytest.approx(2)
+    assert summarise("eager", BASELINE, [Round([0.005], 0.0063)] * 5, 0.010, 0).speedup == pytest.approx(2)
 
 
 def test_a_report_below_the_judges_clock_is_raised_to_it():
-    timing = summarise("eager", BASELINE, [Round([1e-6], 0.021)] * 5, BASELINE[0], 0)
+    timing = summarise("eager", BASELINE, [Round([1e-6], 0.021)] * 5, 0.010, 0)
     assert timing.candidate_ms == pytest.approx(21 - 1.25 - 0.5)
 
 
 def test_slowing_the_baseline_gains_little():
     slowed = [Round([0.1], 0.101)] * 5
-    assert summarise("eager", slowed, BASELINE, BASELINE[0], 0).speedup == pytest.approx(1.15)
+    assert summarise("eager", slowed, BASELINE, 0.010, 0).speedup == pytest.approx(1.15)
 
 
 def test_rounds_go_on_until_most_agree():

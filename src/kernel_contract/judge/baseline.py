@@ -17,12 +17,19 @@ from kernel_contract.tasks import library
 from kernel_contract.tasks.task import Task
 
 _TIMEOUT, _CONTENDER_TIMEOUT = 900, 180  # torch.compile can take minutes.
+_AS_BEFORE = 1.05
 
 
 class Choice(BaseModel):
     kind: str
     eager_ratio: PositiveFloat | None = None  # Eager's time over its own, from one sitting.
     notes: list[str] = []
+
+
+class Undisturbed(BaseModel):
+    """A baseline's time with no candidate on the GPU."""
+
+    seconds: PositiveFloat
 
 
 class Baseline:
@@ -94,6 +101,14 @@ class Baseline:
         )
         standing = self._findings.keep(self._key, ours)
         self.choice = standing if standing.kind in self.contenders else ours
+
+    def is_undisturbed(self, seconds: float) -> bool:
+        """Whether it has been about as slow before, with no candidate on the GPU."""
+        known = self._findings.get(Undisturbed, (self._key, self.choice and self.choice.kind))
+        return known is not None and seconds <= _AS_BEFORE * known.seconds
+
+    def keep_undisturbed(self, seconds: float) -> None:
+        self._findings.keep((self._key, self.choice and self.choice.kind), Undisturbed(seconds=seconds))
 
     def settle(self) -> None:
         """Wait until the models are built."""

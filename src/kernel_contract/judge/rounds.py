@@ -25,6 +25,10 @@ class Round:
         return self.seconds[1:] or self.seconds
 
 
+def typical(rounds: list[Round]) -> float:
+    return statistics.median(seconds for each in rounds for seconds in each.counted)
+
+
 def settled(ours: list[Round], theirs: list[Round], elapsed: float) -> bool:
     """Whether there are rounds enough: on each side, most agree with the median, and at least three.
 
@@ -50,12 +54,11 @@ def by_our_clock(ours: list[Round], theirs: list[Round]) -> tuple[float, float]:
     return (spent - slack) / len(ours[0].seconds), (spent + slack) / len(ours[0].seconds)
 
 
-def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: Round, floor: float) -> Timing:
+def summarise(kind: str, ours: list[Round], theirs: list[Round], alone: float, floor: float) -> Timing:
     """`ours` are the baseline's rounds and `theirs` the candidate's. `alone` is the baseline with no candidate."""
     bound, _ = by_our_clock(ours, theirs)
-    candidate = max(statistics.median(t for each in theirs for t in each.counted), bound, floor)
-    baseline = statistics.median(t for each in ours for t in each.counted)
-    baseline = min(baseline, statistics.median(alone.counted) * _NEIGHBOUR_ALLOWANCE)
+    candidate = max(typical(theirs), bound, floor)
+    baseline = min(typical(ours), alone * _NEIGHBOUR_ALLOWANCE)
     # From the baseline alone: a candidate must not be able to excuse its slowness by being erratic.
     medians = [statistics.median(each.counted) for each in ours]
     spread = statistics.median(abs(value / statistics.median(medians) - 1) for value in medians)

@@ -293,8 +293,13 @@ class Session:
         changed = self.exchange.inputs_changed(placed, study.written)
         return Called(reply, outputs, changed, self.exchange.guards_broken(placed))
 
+    def end_runner(self) -> None:
+        if self.runner.alive:
+            self.runner.signal(signal.SIGKILL)  # No timer need wait while the driver takes its context apart.
+            with self._lease.hold("none"), clock("starting and ending runners"):
+                self.runner.end()
+
     def close(self) -> None:
-        self.runner.signal(signal.SIGKILL)  # No timer need wait while the driver takes its context apart.
-        with self._lease.hold("none"), clock("starting and ending runners"):
-            discard(self.runner)
+        self.end_runner()
+        discard(self.runner)
         self.exchange.close()

@@ -28,7 +28,7 @@ from kernel_contract.judge.exchange import Placed
 from kernel_contract.judge.light import Floor, Rates
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Dropped, Oracle
-from kernel_contract.judge.rounds import Round, by_our_clock, settled, summarise
+from kernel_contract.judge.rounds import Round, by_our_clock, settled, summarise, typical
 from kernel_contract.judge.session import Cheat, Crash, Session
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
@@ -83,7 +83,7 @@ class Race:
             probe = self._hard or Probe(self._shape, "own", trial=self._trial)
             raise TimedFault(Observation(probe, crash=str(crash)), counted=not self._hard) from None
         finally:
-            self._session.runner.end()
+            self._session.end_runner()
             self._baseline.release()
 
     def _run(self, lease: Lease, cores: Cores, floor: Floor) -> tuple[Timing, list[str]]:
@@ -117,9 +117,7 @@ class Race:
             changed: Parameters = "scaled" if self._oracle.task.study.has_weights else "own"
             for probe in (Probe((), "large"), Probe((), "patched"), Probe((), "offset", parameters=changed)):
                 self._hard_round(probe.but(shape=self._shape))
-            # Work that a frozen candidate left on the GPU would slow the baseline. It ends with the process.
-            self._session.runner.end()
-            alone = self._baseline_round(placed)
+            alone = self._without_candidate(placed, typical(ours))
         choice = self._baseline.choice
         assert choice
         timing = summarise(choice.kind, ours, theirs, alone, self._least_call)
@@ -127,6 +125,15 @@ class Race:
         eager_ms, floor_ms = choice.eager_ratio and choice.eager_ratio * timing.baseline_ms, least and least * 1e3
         notes = [_UNDER_THE_FLOOR] * (timing.candidate_ms < (floor_ms or 0))
         return timing.model_copy(update={"eager_ms": eager_ms, "floor_ms": floor_ms}), choice.notes + notes
+
+    def _without_candidate(self, placed: list[Placed], beside_it: float) -> float:
+        """The baseline's time. Work that a frozen candidate left on the GPU would slow it, and ends with its runner."""
+        if self._baseline.is_undisturbed(beside_it):  # Ending it takes as long as all the rounds, and others wait.
+            return beside_it
+        self._session.runner.end()
+        alone = typical([self._baseline_round(placed)])
+        self._baseline.keep_undisturbed(min(alone, beside_it))
+        return alone
 
     def _warm_up_baselines(self, case: Case, placed: list[Placed]) -> None:
         """torch.compile compiles here. A contender that fails, or gives another result, is left out."""
