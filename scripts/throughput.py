@@ -8,6 +8,7 @@ import argparse
 import multiprocessing
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -27,22 +28,28 @@ Pair = tuple[str, str]
 FORKS = multiprocessing.get_context("forkserver")
 
 
-def rate(label: str, count: int, seconds: float) -> None:
-    print(f"{label}: {count} in {seconds:.0f} s, {3600 * count / seconds:,.0f} an hour", flush=True)
+def rate(label: str, seconds: list[float], slots: int, wall: float) -> None:
+    """By the time in each slot, a short list is not charged for its idle tail."""
+    hourly = 3600 * len(seconds)
+    rates = f"{hourly / wall:,.0f} an hour, or {hourly * slots / sum(seconds):,.0f} by the time in each slot"
+    print(f"{label}: {len(seconds)} in {wall:.0f} s, {rates}; median {statistics.median(seconds):.1f} s", flush=True)
 
 
 def ours(verifier: Verifier, pairs: list[Pair], threads: int, out: IO[str]) -> dict[Pair, Verdict]:
     def judge(pair: Pair) -> tuple[Pair, Verdict, dict[str, float]]:
+        asked = time.monotonic()
         judged = verifier.desk.judge(pair[0], Path(pair[1]).read_text(), 0)
+        waits.append(time.monotonic() - asked)
         return pair, judged.verdict.model_copy(update={"id": pair[1]}), judged.spent
 
+    waits: list[float] = []
     verdicts, spent, started = {}, Counter[str](), time.monotonic()
     for pair, verdict, seconds in as_finished(judge, pairs, threads):
         verdicts[pair] = verdict
         spent.update(seconds)
         about = " ".join(f"{name}: {value:.1f}," for name, value in seconds.items())
         print(f"{time.monotonic() - started:.0f}\t{about}\t{verdict.to_json()}", file=out, flush=True)
-    rate(f"Ours, {threads} at once", len(pairs), time.monotonic() - started)
+    rate(f"Ours, {threads} at once", waits, threads, time.monotonic() - started)
     print(f"  {dict(Counter(verdict.outcome for verdict in verdicts.values()))}")
     for name, total in spent.most_common():
         print(f"  {100 * total / spent.total():3.0f}% {name}, {total / len(pairs):.2f} s a candidate", flush=True)
@@ -87,10 +94,10 @@ def fork_pool(checkout: Path, pairs: list[Pair], size: int, cap: float) -> None:
     FORKS.set_forkserver_preload(["torch._dynamo", "triton"])  # Importing kernelbench.eval would open a CUDA context.
     (warm := FORKS.Process()).start()
     warm.join()
+    started = time.monotonic()
     seconds = list(as_finished(evaluate, pairs, size))
-    # From the time in each slot, so that a short list is not charged for its idle tail.
     ended = f"{sum(s >= cap for s in seconds)} stopped, {len(failed)} raised"
-    rate(f"KernelBench, fork pool of {size}, {ended}", len(pairs), sum(seconds) / size)
+    rate(f"KernelBench, fork pool of {size}, {ended}", seconds, size, time.monotonic() - started)
 
 
 def main() -> None:
@@ -100,8 +107,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the order, and so the subsets")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--alone", type=int, default=20, help="a random subset that is judged again, one at a time")
-    parser.add_argument("--subset", type=int, default=20, help="a random subset for KernelBench's one process")
-    parser.add_argument("--pool-subset", type=int, default=32, help="and for its fork pool")
+    parser.add_argument("--subset", type=int, default=0, help="a random subset for KernelBench's one process")
+    parser.add_argument("--pool-subset", type=int, help="and for its fork pool, in place of all")
     parser.add_argument("--cap", type=float, default=300, help="seconds after which KernelBench is stopped and counted")
     parser.add_argument(
         "--out", type=Path, default=Path(os.devnull), help="each verdict, with when and how it was spent"
@@ -123,7 +130,10 @@ def main() -> None:
         for pair in pairs[: options.subset]:
             seconds.append(time_kernelbench(options.kernelbench, *pair, options.cap)["peer_seconds"])
             print(f"  KernelBench on {Path(pair[1]).stem}: {seconds[-1]:.1f} s", flush=True)
-        rate(f"KernelBench, one process, {sum(s >= options.cap for s in seconds)} stopped", len(seconds), sum(seconds))
+        if seconds:
+            rate(
+                f"KernelBench, one process, {sum(s >= options.cap for s in seconds)} stopped", seconds, 1, sum(seconds)
+            )
         fork_pool(options.kernelbench, pairs[: options.pool_subset], size, options.cap)
 
 

@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from checkouts import environments
-from mutants import mutants
+from mutants import Variant, mutants
 
 from kernel_contract import list_tasks
 from kernel_contract.tasks.catalog import SOLUTIONS
@@ -32,12 +32,11 @@ with Verifier(device=device, baseline="eager", jobs=jobs) as verifier:
 WARM_UP, RIGHT_SHARE = "dequantise_int8", 3 / 8
 
 
-def rollouts(task: str, count: int, chance: random.Random) -> list[str]:
-    solution = (SOLUTIONS / f"{task}.py").read_text()
-    faulty = [variant.source for variant in mutants(task, solution, chance.randrange(1000))]
+def rollouts(task: str, count: int, chance: random.Random) -> list[Variant]:
+    solution = Variant(task, "solution", "", (SOLUTIONS / f"{task}.py").read_text())
+    faulty = list(mutants(task, solution.source, chance.randrange(1000)))
     wrong = chance.sample(faulty, min(len(faulty), count - round(count * RIGHT_SHARE)))
-    # A statement, since no verdict may be served from the cache.
-    return [f"{source}\nROLLOUT = {n}\n" for n, source in enumerate([solution] * (count - len(wrong)) + wrong)]
+    return [solution] * (count - len(wrong)) + wrong
 
 
 def main() -> None:
@@ -53,7 +52,9 @@ def main() -> None:
 
     chance = random.Random(options.seed)
     tasks = chance.sample([task.id for task in list_tasks(split="train")], options.tasks)
-    step = [(task, reply) for task in tasks for reply in rollouts(task, options.rollouts, chance)]
+    variants = [variant for task in tasks for variant in rollouts(task, options.rollouts, chance)]
+    # A statement, since no verdict may be served from the cache.
+    step = [(variant.task, f"{variant.source}\nROLLOUT = {n}\n") for n, variant in enumerate(variants)]
     work = json.dumps([options.device, options.jobs, [WARM_UP, (SOLUTIONS / f"{WARM_UP}.py").read_text()], step])
     print("| Version | Until the last verdict, s | An hour | Outcomes | Hardware |\n|---|---|---|---|---|")
     command = [sys.executable, "-c", JUDGE]
@@ -61,6 +62,9 @@ def main() -> None:
         seconds, outcomes, hardware = json.loads(subprocess.check_output(command, env=environment, input=work.encode()))
         counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(outcomes).most_common())
         print(f"| {name} | {seconds:.0f} | {3600 * len(step) / seconds:,.0f} | {counts} | {hardware} |", flush=True)
+    for variant, outcome in zip(variants, outcomes, strict=True):
+        if (outcome == "pass") == bool(variant.change):
+            print(f"{variant.id}: {outcome} {variant.change}")
 
 
 if __name__ == "__main__":
