@@ -6,6 +6,7 @@ import secrets
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
@@ -97,10 +98,10 @@ class VllmAgent:
         seed = None if self._seed is None else self._seed + waiting.sample
         try:
             self._engine.enqueue_chat(
-                waiting.messages,
+                deepcopy(waiting.messages),  # vLLM rewrites calls in place.
                 self._vllm.SamplingParams(**{"seed": seed} | self._sampling),
                 use_tqdm=False,
-                tools=waiting.tools,
+                tools=deepcopy(waiting.tools),
                 # In 0.23, `LLM` keeps the template that it is given and does not use it.
                 chat_template=self._engine.chat_template,
                 chat_template_kwargs=self._template,
