@@ -15,8 +15,18 @@ def says(content, finish_reason="stop", **fields):
     return 200, {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 10}}
 
 
-def fails(status, message="no"):
-    return status, {"error": {"message": message}}
+def calls(*pairs, content=None):
+    """A reply that calls tools. Each pair is a name and its arguments, as a dict or as text."""
+    texts = [(name, given if isinstance(given, str) else json.dumps(given)) for name, given in pairs]
+    made = [
+        {"id": f"call_{number}", "type": "function", "function": {"name": name, "arguments": text}}
+        for number, (name, text) in enumerate(texts)
+    ]
+    return says(content, "tool_calls", tool_calls=made)
+
+
+def fails(status, message="no", **fields):
+    return status, {"error": {"message": message, **fields}}
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from kernel_contract.core.errors import describe, shorten
 # In an error's text.
 _FILTERED = re.compile(
     r"content[ _](filter|policy|management|exists risk)|invalid_prompt|data_inspection_failed|prohibited_content"
-    r"|moderation|(input|prompt|content|request) (was|has been) flagged",
+    r"|(content|requires) moderation|moderation_blocked|(input|prompt|content|request) (was|has been) flagged",
     re.I,
 )
 _WRONG_REQUEST = re.compile("invalid_(request|api_key)|authentication|permission|not_found", re.I)
