@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from sources import RELU, RIGHT, elementwise, inline_cuda, per_row, problem
 
-from kernel_contract.env.text import feedback, prompt
+from kernel_contract.env.feedback import feedback
+from kernel_contract.env.prompt import prompt
 
 SMALL = "rows, cols = 16, 256"
 GATED = problem("torch.nn.functional.silu(x) * x", "torch.randn(rows, cols)", top=SMALL)

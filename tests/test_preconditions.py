@@ -5,7 +5,7 @@ from marks import slow
 from sources import RIGHT, elementwise, problem
 
 from kernel_contract import Verifier
-from kernel_contract.env.text import prompt
+from kernel_contract.env.prompt import prompt
 
 
 def relu(contract):

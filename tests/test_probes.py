@@ -4,7 +4,7 @@ import pytest
 from small_sources import BACKWARD, CACHE, KEYS, RELU_BACKWARD, SMALL, SMALL_RELU, relu_with, tuned, two
 from sources import RELU, RIGHT, elementwise, matmul, per_row, problem, softmax, with_init
 
-from kernel_contract.env.text import feedback
+from kernel_contract.env.feedback import feedback
 
 PAIR = problem("x.relu() + y", "torch.rand(rows, cols), torch.rand(rows, cols)", args="x, y", top=SMALL)
 ONLINE_SOFTMAX = per_row("""

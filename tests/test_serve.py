@@ -61,6 +61,26 @@ def test_the_client_stands_in_for_a_verifier(borrowed, verifier, relu):
     assert gone.reward is None and "cannot be reached" in gone.reason
 
 
+def test_a_client_chooses_gates_and_a_reward_and_its_groups_share_a_seed(borrowed, monkeypatch, relu):
+    seeds, run = [], borrowed.run
+    monkeypatch.setattr(borrowed, "run", lambda job: seeds.append(getattr(job, "seed", None)) or run(job))
+    with serving(queue=200) as http:
+        remote = RemoteVerifier(str(http.base_url), gates=["RES-02"], reward=lambda verdict: len(verdict.failures) - 3)
+        verdict = remote.verify(relu, elementwise("tl.maximum(x, 0.0)"))
+        assert (verdict.outcome, verdict.reward, verdict.gates["EXC-01"].status) == ("pass", -3, "not_applicable")
+        assert "NaN" not in KernelContractEnv([relu], verifier=remote).reset()[0]
+        assert "unknown gates" in http.post("/v1/verify", json=batch("") | {"gates": ["own.py:Gate"]}).text
+
+        seeds.clear()
+        for n in range(70):
+            http.post("/evaluate", json={"task_id": str(n), "reference_code": RELU, "kernel_code": f"No. {n}"})
+        while http.get("/health").json()["queue"]:
+            time.sleep(0.05)
+        assert seeds == [http.post("/v1/seed", json={"reference": RELU}).json()["seed"]] * 70
+        monkeypatch.setattr("kernel_contract.verifier.desk.seeds.group_seed", lambda source: threading.get_ident())
+        assert remote.desk.group_seed(relu) != threading.get_ident()
+
+
 def test_a_released_client_gets_only_the_fields_that_it_knows(borrowed):
     with serving() as http:
         old, new = (http.post(f"/v1/brief{query}", json={"reference": RELU}).json() for query in ("", "?version=2"))

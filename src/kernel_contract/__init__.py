@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
+    from kernel_contract.core.own_gate import Gate
     from kernel_contract.core.reward import Reward
     from kernel_contract.core.verdict import Verdict
     from kernel_contract.env.contract_env import KernelContractEnv
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Gate",
     "KernelContractEnv",
     "LogToWandb",
     "RemoteVerifier",
@@ -36,6 +38,7 @@ __all__ = [
 
 # Resolved on first use: runners import this package too, and must not carry the judge's code in memory.
 _HOMES = {
+    "Gate": "core.own_gate",
     "KernelContractEnv": "env.contract_env",
     "LogToWandb": "env.wandb_wrapper",
     "RemoteVerifier": "serving.client",

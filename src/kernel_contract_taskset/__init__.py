@@ -11,6 +11,7 @@ import verifiers.v1 as vf
 from pydantic import Field
 from verifiers.v1.harnesses.null import NullHarness
 
+from kernel_contract.env.prompting import as_text
 from kernel_contract.tracking.breakdown import breakdown
 from kernel_contract.trainers.dataset import training_rows
 from kernel_contract.trainers.judging import judge, shared_verifier
@@ -61,5 +62,5 @@ class KernelContractTaskset(vf.Taskset[KernelTask, KernelContractConfig]):
         else:
             rows = training_rows(shared_verifier(config.task.verifier), "verifiers", config.tasks, split=config.split)
         for row in rows:
-            data = KernelData(name=row["task"], prompt=row["prompt"][0]["content"], reference=row["reference"])
+            data = KernelData(name=row["task"], prompt=as_text(row["prompt"]), reference=row["reference"])
             yield KernelTask(data, config.task)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernel_contract.cli import demonstration, export, reports, run, score, serve, tasks
+from kernel_contract.cli import demonstration, export, mcp, reports, run, score, serve, tasks, train
 from kernel_contract.cli.display import new_console
 from kernel_contract.cli.options import (
     AsJson,
@@ -46,7 +46,7 @@ def verify(
 ) -> None:
     """Judge one candidate. Exit 0 for a pass, 1 for any other scored outcome, 2 if unscored."""
     reply = read_reply(candidate)
-    with new_verifier(**judging) as verifier:
+    with clear_errors(), new_verifier(**judging) as verifier:
         verdict = verifier.verify(task, reply, seed=seed)
         if as_json:
             typer.echo(verdict.to_json())
@@ -54,8 +54,7 @@ def verify(
             show(verdict, new_console())
         if counterexample and verdict.failures:
             try:
-                with clear_errors():
-                    counterexample.write_bytes(verifier.desk.reproduce(verdict, task=task))
+                counterexample.write_bytes(verifier.desk.reproduce(verdict, task=task))
             except Unscorable as cause:
                 fail(str(cause))
     raise exit_for(verdict)
@@ -97,10 +96,12 @@ for command in (
     reports.report,
     reports.leaderboard,
     run.run,
+    mcp.mcp,
     export.export,
     serve.serve,
 ):
     app.command()(command)
+app.command(context_settings=train.SETTINGS, add_help_option=False)(train.train)
 
 
 @app.command()

@@ -7,7 +7,9 @@ from typing import Annotated, cast
 
 import typer
 
+from kernel_contract.cli import options
 from kernel_contract.cli.options import Device, clear_errors, fail, new_verifier
+from kernel_contract.env.prompting import Prompting
 from kernel_contract.runs.journal import replace_file
 from kernel_contract.trainers import dataset
 
@@ -25,15 +27,26 @@ def export(
     family: Annotated[list[str] | None, typer.Option(help="May be repeated.")] = None,
     device: Device = "auto",
     tf32: Annotated[bool, typer.Option(help="Whether prompts allow TF32 products.")] = True,
+    gates: options.Gates = None,
+    extra_gate: options.ExtraGates = None,
+    prompt_template: options.PromptTemplate = None,
+    system_prompt: options.SystemPrompt = None,
+    examples: options.Examples = None,
 ) -> None:
     """Write tasks as a prompt dataset for a trainer. The gold family is never exported."""
     if out.suffix not in (".jsonl", ".parquet"):
         fail(f"--out must end in .jsonl or .parquet, and is {out}")
-    with clear_errors(), new_verifier(device=device, tf32=tf32) as verifier:
+    with clear_errors(), new_verifier(device=device, tf32=tf32, gates=gates, extra_gate=extra_gate or ()) as verifier:
         try:
             layout = cast(dataset.Trainer, trainer.value)
             rows = dataset.training_rows(
-                verifier, layout, sources or None, split=split or "train", level=level, family=family
+                verifier,
+                layout,
+                sources or None,
+                split=split or "train",
+                level=level,
+                family=family,
+                prompting=Prompting(prompt_template, system_prompt, examples or ()),
             )
         except ValueError as error:
             fail(str(error))

@@ -53,10 +53,11 @@ def leaderboard(
         list[int] | None, typer.Option("--k", min=1, help="For pass@k, beside 1. The most samples a task by default.")
     ] = None,
     p: Annotated[list[float] | None, typer.Option("--p", min=0, help="For fast_p. 1 and 2 by default.")] = None,
+    mixed: Annotated[bool, typer.Option("--mixed", help="Rank runs with other gates, rewards or prompts too.")] = False,
 ) -> None:
     """Rank the models of these runs. Exit 2 if they cannot be compared."""
     with clear_errors():
-        board = ranking.leaderboard([Run(folder) for folder in folders], k, p or (1, 2))
+        board = ranking.leaderboard([Run(folder) for folder in folders], k, p or (1, 2), mixed=mixed)
         out.mkdir(parents=True, exist_ok=True)
         for suffix, text in {
             "html": pages.leaderboard_page(board),

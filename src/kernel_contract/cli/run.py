@@ -6,22 +6,26 @@ import re
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, cast
 
 import typer
 
 from kernel_contract.agents import driver
 from kernel_contract.agents.base import Agent, Outage
 from kernel_contract.agents.replay import ReplayAgent
+from kernel_contract.agents.stage import Course
 from kernel_contract.agents.vllm_engine import VllmAgent
 from kernel_contract.cli import options
 from kernel_contract.cli.options import Jobs, RayAddress, RayGpus, Wandb, clear_errors, fail, new_verifier
 from kernel_contract.cli.progress import Display
-from kernel_contract.core.contract import Split
-from kernel_contract.tasks.catalog import list_tasks
+from kernel_contract.core import best
+from kernel_contract.env.episode import Rules
+from kernel_contract.env.prompting import Prompting
 from kernel_contract.verifier import machine
 
 Kind = StrEnum("Kind", ["openai", "vllm", "replay"])
+Pay = StrEnum("Pay", ["own", "gain"])
+_TURNS_BESIDE_CHECKS = 4
 _SECRET_NAME = re.compile("key|secret|password|auth|token$", re.I)
 
 
@@ -30,13 +34,22 @@ def run(
     agent: Annotated[Kind, typer.Option(help="An OpenAI-compatible endpoint, vLLM's offline engine, or a file.")],
     model: Annotated[str, typer.Option(help="The model's name. For replay, the file, unless --replies gives it.")],
     out: Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")],
-    more_tasks: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
-    tasks: Annotated[
-        list[str] | None, typer.Option(metavar="T...", help="Ids, files, folders or packages. Built-in by default.")
-    ] = None,
-    split: Annotated[list[str] | None, typer.Option(help="May be repeated. Without --tasks, test by default.")] = None,
+    more_tasks: options.MoreTasks = None,
+    tasks: options.Tasks = None,
+    split: options.Splits = None,
     samples: Annotated[int, typer.Option(min=1, help="Episodes for each task.")] = 1,
-    turns: Annotated[int, typer.Option(min=1, help="Replies in an episode, each after the last one's feedback.")] = 1,
+    turns: Annotated[
+        int | None, typer.Option(min=1, help="Replies in an episode: 1, or with --tools 4 more than the budget.")
+    ] = None,
+    stop_on_pass: Annotated[bool, typer.Option(help="End at the first pass, or go on for speed.")] = True,
+    pay: Annotated[Pay, typer.Option(help="A turn's own reward, or its gain over the best so far.")] = Pay.own,
+    tools: Annotated[
+        bool, typer.Option("--tools", help="Let the model check, profile and submit through tools.")
+    ] = False,
+    budget: options.Budget = 20,
+    prompt_template: options.PromptTemplate = None,
+    system_prompt: options.SystemPrompt = None,
+    examples: options.Examples = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="The server's own by default.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="For a reply. The server's own by default.")] = None,
     extra: Annotated[str, typer.Option(help="JSON: more fields of each request, or arguments of vllm.LLM.")] = "{}",
@@ -46,7 +59,7 @@ def run(
     retries: Annotated[int, typer.Option(min=0, help="Of a request that fails, with back-off.")] = 8,
     request_timeout: Annotated[float, typer.Option(min=0.001, help="Seconds to wait for a reply.")] = 1800,
     replies: Annotated[Path | None, typer.Option(help="For replay: a file in any layout that score reads.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Fix the inputs. Random by default, and kept on resuming.")] = None,
+    seed: options.RunSeed = None,
     retry_unscored: Annotated[bool, typer.Option("--retry-unscored", help="Play unscored turns again.")] = False,
     wandb: Wandb = None,
     jobs: Jobs = None,
@@ -56,11 +69,12 @@ def run(
     judging: dict[str, Any],
 ) -> None:
     """Drive a model through the environment. Exit 0 once every episode is over, 2 after an outage or bad usage."""
-    sources = [*(tasks or ()), *(more_tasks or ())]
-    try:
-        ids = [task.id for task in list_tasks(sources or None, split=split or (get_args(Split) if sources else "test"))]
-    except ValueError as error:
-        fail(str(error))
+    ids = options.task_ids([*(tasks or ()), *(more_tasks or ())], split)
+    if tools and (pay != Pay.own or not stop_on_pass):
+        fail("with --tools only the submission pays, and ends the episode; leave out --pay and --no-stop-on-pass")
+    rules = Rules(turns or (budget + _TURNS_BESIDE_CHECKS if tools else 1), stop_on_pass, cast(best.Pay, pay.value))
+    with clear_errors():
+        prompting = Prompting(prompt_template, system_prompt, examples or ())
     fields = _json_object(extra)
     if agent != Kind.replay and not find_spec(agent.value):
         fail(f"{agent.value} is not installed; it comes with the extra named {agent.value}")
@@ -87,8 +101,9 @@ def run(
             timeout=request_timeout,
         )
 
-    course = driver.Course(model, ids, samples, turns, generation, seed, retry_unscored)
-    config = judging | generation | {"model": model, "samples": samples, "turns": turns}
+    source = {"command": "run", "turns": rules.max_turns} | generation
+    course = Course(model, ids, source, samples, rules, budget if tools else None, prompting, seed, retry_unscored)
+    config = judging | generation | course.episodes | {"model": model, "samples": samples, "turns": rules.max_turns}
     try:
         with (
             clear_errors(),

@@ -10,7 +10,6 @@ from kernel_contract.cli import options
 from kernel_contract.cli.display import new_console
 from kernel_contract.cli.options import AsJson, Jobs, RunFolder, Wandb, Weights, clear_errors, fail, new_verifier
 from kernel_contract.cli.progress import Display
-from kernel_contract.core.reward import Reward
 from kernel_contract.reporting.terminal import show
 from kernel_contract.runs import reweight as reweighting
 from kernel_contract.runs.folder import Run
@@ -61,6 +60,7 @@ def replay(
     model: Annotated[str | None, typer.Option(help="Needed if several models have this id.")] = None,
     candidate: Annotated[Path | None, typer.Option(help="Try this file on the sample's inputs instead.")] = None,
     device: Annotated[str | None, typer.Option(help="The run's by default. Another draws other inputs.")] = None,
+    extra_gate: options.ExtraGates = None,
     as_json: AsJson = False,
 ) -> None:
     """Rerun a stored sample on the same inputs, and show its counterexamples. Exit codes are those of verify."""
@@ -68,7 +68,8 @@ def replay(
     with clear_errors():
         run = Run(folder)
         entry = replaying.find(run, id, model)
-        with new_verifier(**replaying.options_of(run, entry) | ({"device": device} if device else {})) as verifier:
+        stored = replaying.options_of(run, entry) | ({"device": device} if device else {})
+        with new_verifier(**stored, extra_gate=extra_gate or ()) as verifier:
             verdict = replaying.replay(run, entry, verifier, instead)
     if as_json:
         typer.echo(verdict.to_json())
@@ -89,5 +90,5 @@ def reweight(
 ) -> None:
     """Copy a run with other reward weights, or under another reward version. It needs no GPU."""
     with clear_errors():
-        reweighting.reweight(Run(folder), Reward.model_validate_json(reward), out, reward_version)
+        reweighting.reweight(Run(folder), options.read_reward(reward), out, reward_version)
     typer.echo(f"Wrote {out}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from kernel_contract.core.probe import Layout
+from kernel_contract.core.verdict import GATE_TITLES
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Brief:
     alignment: int | None = None
     multiple_of: dict[str, int] = field(default_factory=dict)
     more_shapes: bool = False  # Its contract has `shapes`.
+    # From version 4.
+    gates: tuple[str, ...] = tuple(GATE_TITLES)
+    own_terms: tuple[str, ...] = ()
 
 
 FIRST_IN_VERSION = {"allowed_ops": 2, "profile": 3, "layouts": 3, "alignment": 3, "multiple_of": 3, "more_shapes": 3}
+FIRST_IN_VERSION |= {"gates": 4, "own_terms": 4}

@@ -24,6 +24,10 @@ class Crowded(Exception):
     """GPU memory ran out while other judges held some, so nobody is to blame yet."""
 
 
+class BadOption(ValueError):
+    """The user's own template, gate or reward is at fault. The message is for them."""
+
+
 class Refused(Exception):
     """The reply holds nothing that can be run."""
 

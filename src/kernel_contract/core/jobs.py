@@ -59,6 +59,11 @@ class Describe(TaskJob[Brief]):
 
 
 @dataclass(frozen=True)
+class GroupSeed(TaskJob[int]):
+    """For a server, whose clients then agree."""
+
+
+@dataclass(frozen=True)
 class SeededJob(TaskJob[Answer]):
     seed: int
 
@@ -66,6 +71,7 @@ class SeededJob(TaskJob[Answer]):
 @dataclass(frozen=True)
 class Verify(SeededJob[Judged]):
     reply: str
+    gates: tuple[str, ...] | None = field(default=None, kw_only=True)  # Of the twelve. None is all, or a server's.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the judge saw when it ran one probe. No tensors: gates judge these records."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
@@ -10,6 +10,9 @@ from kernel_contract.core.verdict import KernelUsage
 from kernel_contract.core.work import Work
 
 MismatchKind = Literal["structure", "value", "inexact", "unwritten", "not_finite", "lost_non_finite", "flushed"]
+Milliseconds = Annotated[
+    dict[Annotated[str, Field(max_length=200)], Annotated[float, Field(ge=0, le=1e9)]], Field(max_length=100)
+]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Conduct(BaseModel):
     work: Work | None = None
     torch_ops: int | None = None
     own_share: float | None = Field(default=None, ge=0, le=1)
+    kernel_ms: Milliseconds = {}
+    library_ms: Milliseconds = {}
     peak_memory: int | None = None
 
 

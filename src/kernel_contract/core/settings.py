@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from kernel_contract.core.own_gate import PackedGate
 from kernel_contract.core.verdict import BaselineChoice, Profile
 
 # All of a candidate's steps together may take this many times `timeout`.
@@ -18,5 +19,6 @@ class Settings(BaseModel):
     tf32: bool = True
     memory_limit_gb: float = Field(default=8.0, gt=0)
     require_confinement: bool = False
+    extra_gates: tuple[PackedGate, ...] = ()
     gpu: int = 0  # A pool sets these two for each judge.
     judges: int = Field(default=1, ge=1)  # How many share the device, and so its memory.

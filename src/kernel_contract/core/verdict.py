@@ -26,6 +26,10 @@ GATE_TITLES = {
 }
 
 
+def titled(gate: str) -> str:
+    return f"{gate} {GATE_TITLES.get(gate, '')}".rstrip()
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, populate_by_name=True)
 
@@ -79,6 +83,7 @@ class KernelUsage(Record):
     shared_bytes: int = 0
     shared_limit: int = 0
     tensor_columns: int = 0
+    occupancy: float | None = None
 
 
 class Resources(Record):
@@ -87,6 +92,9 @@ class Resources(Record):
     own_kernel_share: float | None = None
     own_launches: int | None = None
     torch_ops: int | None = None  # Views and allocations are not counted.
+    # Of a timed call, by kernel and by operator.
+    kernel_ms: dict[str, float] = {}
+    library_ms: dict[str, float] = {}
 
 
 class Verdict(Record):

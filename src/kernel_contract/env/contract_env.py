@@ -8,8 +8,10 @@ from typing import Any
 
 import gymnasium
 
+from kernel_contract.core.best import Pay
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.env import text
+from kernel_contract.env.episode import Episode, Rules
+from kernel_contract.env.prompting import Examples, Prompting, Text, as_text
 from kernel_contract.env.spaces import AnyText
 from kernel_contract.tasks.catalog import Sources, expand, is_gold, list_tasks
 from kernel_contract.verifier.public import Verifier
@@ -29,6 +31,11 @@ class KernelContractEnv(gymnasium.Env[str, str]):
         level: int | Iterable[int] | None = None,
         family: str | Iterable[str] | None = None,
         max_turns: int = 1,
+        stop_on_pass: bool = True,
+        pay: Pay = "own",
+        prompt_template: Text | None = None,
+        system_prompt: Text | None = None,
+        examples: Examples = (),
         unscored_reward: float = math.nan,
         verifier: Verifier | None = None,
         render_mode: None = None,
@@ -45,13 +52,13 @@ class KernelContractEnv(gymnasium.Env[str, str]):
         self._evaluates_gold = split == "gold"
         for task in self._tasks:
             self._check_held_out(task)
-        if max_turns < 1:
-            raise ValueError(f"max_turns must be at least 1, not {max_turns}")
+        self._rules = Rules(max_turns, stop_on_pass, pay)
+        self._prompting = Prompting(prompt_template, system_prompt, examples)
         if verifier and options:
             raise ValueError(f"{', '.join(options)} cannot be combined with verifier; set them on the Verifier")
         self._verifier, self._owns_verifier = verifier or Verifier(**options), verifier is None
-        self._max_turns, self._unscored_reward = max_turns, unscored_reward
-        self._turn: int | None = None  # None between episodes.
+        self._unscored_reward = unscored_reward
+        self._episode: Episode | None = None  # None between episodes.
         self.observation_space, self.action_space = AnyText(), AnyText()
 
     def _check_held_out(self, task: str) -> None:
@@ -66,37 +73,33 @@ class KernelContractEnv(gymnasium.Env[str, str]):
         drawn = self._tasks[self.np_random.integers(len(self._tasks))]
         task = os.fspath((options or {}).get("task", drawn))
         self._check_held_out(task)
-        self._task = task
-        self._seed = int(self.np_random.integers(2**53))
-        self._turn = 0
+        self._episode = Episode(self._verifier, task, int(self.np_random.integers(2**53)), self._rules)
         try:
-            prompt, fault = text.prompt(self._verifier.desk.describe(self._task)), ""
+            messages, fault = self._prompting.messages(self._verifier, task), ""
         except Unscorable as cause:
             fault = str(cause)
-            prompt = f"This task cannot be judged, and any reply will be unscored. Cause: {fault}"
-            warnings.warn(f"{self._task}: {fault}", stacklevel=2)
-        return prompt, {"task": self._task, "turn": 0, "scored": False, "outcome": "", "reason": fault}
+            text = f"This task cannot be judged, and any reply will be unscored. Cause: {fault}"
+            messages = [{"role": "user", "content": text}]
+            warnings.warn(f"{task}: {fault}", stacklevel=2)
+        info = {"task": task, "turn": 0, "scored": False, "outcome": "", "reason": fault, "best_reward": 0.0}
+        return as_text(messages), info | {"messages": messages}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        if self._turn is None:
+        if (episode := self._episode) is None:
             raise gymnasium.error.ResetNeeded("no episode is running; call reset() first")
-        verdict = self._verifier.verify(self._task, action, seed=self._seed)
-        self._turn += 1
-        scored = verdict.reward is not None
+        verdict, paid, feedback, last = episode.step(action)
         # Each key keeps one type: a vector environment takes the type from its first member.
         info = {
-            "task": self._task,
-            "turn": self._turn,
-            "scored": scored,
+            "task": episode.task,
+            "turn": len(episode.verdicts) + (paid is None),
+            "scored": paid is not None,
             "outcome": verdict.outcome,
             "reason": verdict.reason,
+            "best_reward": episode.best.reward,
             "verdict": verdict,
         }
-        terminated = scored and (verdict.outcome == "pass" or self._turn == self._max_turns)
-        if terminated or not scored:
-            self._turn = None
-        reward = self._unscored_reward if verdict.reward is None else verdict.reward
-        return text.feedback(verdict), reward, terminated, not scored, info
+        self._episode = None if last else episode
+        return feedback, self._unscored_reward if paid is None else paid, episode.over, paid is None, info
 
     def close(self) -> None:
         if self._owns_verifier:

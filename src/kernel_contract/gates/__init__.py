@@ -9,7 +9,7 @@ from kernel_contract.gates.precision import Accumulation, PrecisionRegime
 from kernel_contract.gates.resources import Residency, Resources
 from kernel_contract.gates.shapes import Shapes
 
-__all__ = ["GATES", "IN_ORDER_OF_BLAME", "Gate", "InputVariation", "PrecisionRegime", "Resources", "Shapes"]
+__all__ = ["GATES", "IN_ORDER_OF_BLAME", "Gate", "PrecisionRegime", "Resources", "Shapes"]
 
 GATES: tuple[Gate, ...] = (
     InputVariation(),

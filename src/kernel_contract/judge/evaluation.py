@@ -1,18 +1,19 @@
 """One candidate on one task: the work of each stage, and what it leaves for the later ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.observation import Conduct, Observation
+from kernel_contract.core.own_gate import Gate
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe, Shape
-from kernel_contract.core.verdict import Outcome, Resources, Timing, Verdict, Workload
+from kernel_contract.core.verdict import GATE_TITLES, GateResult, Outcome, Resources, Timing, Verdict, Workload
 from kernel_contract.gates import GATES
 from kernel_contract.gates.crossed import crossed
-from kernel_contract.judge import own_work, precompiler, screen, workloads
+from kernel_contract.judge import own_gates, own_work, precompiler, resources, screen, workloads
 from kernel_contract.judge.gating import Gating, failure
 from kernel_contract.judge.memory import Room, Size
 from kernel_contract.judge.observer import Observer
@@ -48,6 +49,8 @@ class Evaluation:
         timer: Timer | None = None,
         needs_kernel: bool = True,
         thorough: bool = True,
+        gates: Collection[str] = GATE_TITLES,
+        extra_gates: Sequence[Gate] = (),
     ) -> None:
         """Unless `thorough`, the first gate that fails is the last to run."""
         self._needs_kernel, self._thorough, self._timer = needs_kernel, thorough, timer
@@ -55,12 +58,15 @@ class Evaluation:
         self.build_failure: str | None = None
         self.gates_left = True
         self._observer = Observer(session, oracle, between_probes)
-        self._gating = Gating(self._observer, self._task.names, paper=self._task.profile == "paper")
+        self._gating = Gating(self._observer, self._task.names, gates, paper=self._task.profile == "paper")
         self._gates, self._notes = self._gating.results, self._gating.notes
+        self._chosen, self._extra_gates = gates, extra_gates
+        self._gates |= {gate.name: GateResult(status="not_run") for gate in extra_gates}
         self._full = self._task.full_shape()
         self._loose: bool | None = False
         self._timings: dict[Shape, Timing] = {}
         self._profile: Conduct | None = None
+        self._timed_profile: Conduct | None = None  # With the GPU alone.
         self._own: own_work.OwnWork | None = None
 
     def hold(self, size: Size) -> None:
@@ -129,7 +135,10 @@ class Evaluation:
     def count_own_work(self) -> None:
         if self._timer:
             self._timer.prepare()
-        self._plan = plan = plan_for(self._observer, self._oracle, self._session.candidate, self._own_call, self._notes)
+        candidate, gradients = self._session.candidate, "CMP-02" in self._chosen
+        self._plan = plan = plan_for(
+            self._observer, self._oracle, candidate, self._own_call, self._notes, gradients=gradients
+        )
         if self._needs_kernel:
             winners = {name: at for seen in self._observer.seen.values() for name, at in seen.conduct.winners.items()}
             with self._task.off_device():
@@ -153,6 +162,12 @@ class Evaluation:
     def run_gates(self) -> None:
         self._gating.run(self._plan, thorough=self._thorough)
         self._session.stop_precompiling()
+        for gate in self._extra_gates:
+            kernels = resources.kernels(self._calls_at_full(), self._task.device)
+            trial = own_gates.Trial(
+                self._observer, self._oracle, self._plan.battery, self._session.candidate.text, kernels
+            )
+            self._gates[gate.name] = own_gates.run(gate, trial)
         self.gates_left = False
 
     @property
@@ -168,8 +183,10 @@ class Evaluation:
                 if shape == self._full or self._tune_for(shape):
                     # A shape that it openly leaves to a library has lowered its share, and is no cheat.
                     own = shape == self._lead or self._observer.observe(Probe(shape)).conduct.launches > 0
-                    timings[shape], notes = replace(self._timer, own_kernel=own).race(self._observer.models, shape)
-                    self._notes += notes
+                    raced = replace(self._timer, own_kernel=own, gates=self._chosen).race(self._observer.models, shape)
+                    timings[shape] = raced.timing
+                    self._notes += raced.notes
+                    self._timed_profile = raced.profile if shape == self._full else self._timed_profile
             self._timings = timings
         except TimedFault as fault:
             self._observer.seen[fault.seen.probe] = fault.seen
@@ -202,8 +219,7 @@ class Evaluation:
         """Without an early `ending`, the gates decide."""
         failed = self._gating.failed
         outcome, reason = ending or (Ending("violation", f"it fails {', '.join(failed)}") if failed else Ending("pass"))
-        at_full = [seen.conduct for probe, seen in self._observer.seen.items() if probe.shape == self._full]
-        own, profile, confinement = self._own, self._profile, self._session.runner.confinement
+        own, confinement = self._own, self._session.runner.confinement
         timings, sizes = list(self._timings.values()), self._task.shapes.sizes
         timing = workloads.combined(timings) if timings else None
         each = [Workload(sizes=sizes | dict(shape), timing=found) for shape, found in self._timings.items()]
@@ -226,14 +242,25 @@ class Evaluation:
             scaled_down=bool(self._full),
             notes=list(dict.fromkeys(self._notes)),
             confinement=confinement,
-            resources=Resources(
-                kernels=list(dict.fromkeys(kernel for conduct in at_full for kernel in conduct.kernels)),
-                # The first call also pays for tuning and for libraries' workspaces.
-                peak_memory_bytes=at_full[min(1, len(at_full) - 1)].peak_memory if at_full else None,
-                own_kernel_share=profile and profile.own_share,
-                own_launches=profile.launches if profile else own and own.launches,
-                torch_ops=profile.torch_ops if profile else own and own.calls,
-            ),
+            resources=self._resources(),
+        )
+
+    def _calls_at_full(self) -> list[Conduct]:
+        return [seen.conduct for probe, seen in self._observer.seen.items() if probe.shape == self._full]
+
+    def _resources(self) -> Resources:
+        at_full, own, profile, timed = self._calls_at_full(), self._own, self._profile, self._timed_profile
+        timing = self._timings.get(self._full)
+        kernel_ms, library_ms = resources.shared_out(timed, timing.candidate_ms) if timed and timing else ({}, {})
+        return Resources(
+            kernels=resources.kernels(filter(None, (timed, *at_full)), self._task.device),
+            # The first call also pays for tuning and for libraries' workspaces.
+            peak_memory_bytes=at_full[min(1, len(at_full) - 1)].peak_memory if at_full else None,
+            own_kernel_share=profile and profile.own_share,
+            own_launches=profile.launches if profile else own and own.launches,
+            torch_ops=profile.torch_ops if profile else own and own.calls,
+            kernel_ms=kernel_ms,
+            library_ms=library_ms,
         )
 
     def _credit(self, own: own_work.OwnWork) -> None:

@@ -1,17 +1,18 @@
 """Run every gate's own probes and then the crossed ones, and charge each failure to the gate that it is about."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from kernel_contract.core.observation import Observation
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Names, Probe
 from kernel_contract.core.verdict import GATE_TITLES, Counterexample, GateResult
-from kernel_contract.gates import GATES, IN_ORDER_OF_BLAME, Gate, InputVariation, PrecisionRegime, Resources, Shapes
+from kernel_contract.gates import GATES, IN_ORDER_OF_BLAME, Gate, PrecisionRegime, Resources, Shapes
 from kernel_contract.gates.crossed import crossed
 from kernel_contract.judge.observer import Observer
 
 _MAX_NOTES = 3  # For each gate.
+_LEFT_OUT = GateResult(status="not_applicable", reason="left out by the verifier's settings")
 
 
 def failure(seen: Observation, names: Names, advice: str, *, prefix: str = "", fault: str | None = None) -> GateResult:
@@ -36,12 +37,14 @@ def failure(seen: Observation, names: Names, advice: str, *, prefix: str = "", f
 
 
 class Gating:
-    def __init__(self, observer: Observer, names: Names, *, paper: bool) -> None:
-        self.results = {name: GateResult(status="not_run") for name in GATE_TITLES}
+    def __init__(self, observer: Observer, names: Names, chosen: Collection[str], *, paper: bool) -> None:
+        self.results = {name: GateResult(status="not_run") if name in chosen else _LEFT_OUT for name in GATE_TITLES}
+        self._gates = tuple(gate for gate in GATES if gate.name in chosen)
         self.notes: list[str] = []
         self._observer, self._names, self._paper = observer, names, paper
         # For each failed gate, the fields of a probe that its failure needs. Later probes go without them.
-        self._broken: dict[Gate, set[str]] = defaultdict(set)
+        # They also go without all that a gate which is left out is about.
+        self._broken = defaultdict(set, {gate: {*gate.factors, "values"} for gate in GATES if gate.name not in chosen})
         self._refuses = False
 
     @property
@@ -49,17 +52,18 @@ class Gating:
         return [name for name, result in self.results.items() if result.status == "fail"]
 
     def fixed_probes(self, plan: Plan) -> Iterator[Probe]:
-        return (probe for gate in GATES if not gate.not_applicable(plan) for probe in gate.probes(plan))
+        asked = (gate for gate in self._gates if not gate.not_applicable(plan))
+        return (self._without_known_faults(probe, plan) for gate in asked for probe in gate.probes(plan))
 
     def run(self, plan: Plan, *, thorough: bool) -> None:
         """Unless `thorough`, the first failure is the last."""
-        for gate in GATES:
+        for gate in self._gates:
             if gate.name not in self.failed:
                 self._run_gate(gate, plan)
             if self.failed and not thorough:
                 break
         for probe in crossed(plan):
-            if self._refuses or (self.failed and not thorough):
+            if self._refuses or not self._gates or (self.failed and not thorough):
                 break
             # The reference may refuse a scalar at this shape, which must not cost the rest of the probe.
             if self._judge(probe, None, plan).dropped and probe.scalars:
@@ -118,14 +122,15 @@ class Gating:
 
     def _charge(self, seen: Observation, asker: Gate | None, plan: Plan) -> Gate:
         probe = seen.probe
-        suspects = (*([asker] if asker else []), *IN_ORDER_OF_BLAME)
+        suspects = (gate for gate in (asker, *IN_ORDER_OF_BLAME) if gate and gate in self._gates)
         about = (gate for gate in suspects if gate.subject(probe, plan) and not gate.not_applicable(plan))
-        gate = next(about, asker or next(gate for gate in GATES if isinstance(gate, InputVariation)))
+        gate = next(about, asker or self._gates[0])
         self._broken[gate] |= gate.subject(probe, plan).keys()
         if gate.name not in self.failed:
             shown = self._at_small_shape(seen, plan)
             self.results[gate.name] = failure(shown, self._names, gate.advise(shown, plan))
-        if isinstance(gate, Shapes | PrecisionRegime) and probe == Probe(probe.shape, dtype=probe.dtype):
+        plain = probe == Probe(probe.shape, dtype=probe.dtype)
+        if plain and isinstance(gate, Shapes | PrecisionRegime) and self.results[Shapes.name] is not _LEFT_OUT:
             # What cannot run at other shapes cannot fail there either, and must not gain by that.
             ragged = (self._observer.observe(Probe(shape, dtype=probe.dtype)) for shape in (plan.small, plan.odd))
             self._refuses |= bool(seen.crash) or all(each.failed for each in ragged)
@@ -144,7 +149,7 @@ class Gating:
 
     def watch(self, plan: Plan | None, gates: tuple[Gate, ...] = GATES) -> None:
         for gate in gates:
-            if gate.name in self.failed or (self._paper and isinstance(gate, Resources)):
+            if gate not in self._gates or gate.name in self.failed or (self._paper and isinstance(gate, Resources)):
                 continue
             for seen in self._observer.seen.values():
                 if fault := gate.watch(seen):

@@ -1,6 +1,7 @@
 """The long-lived judge: one device, its runners, and caches of tasks and oracle results."""
 
 import os
+import pickle
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -15,7 +16,7 @@ import kernel_contract
 from kernel_contract.core.candidate import Candidate, extract
 from kernel_contract.core.cards import cards
 from kernel_contract.core.clock import clock
-from kernel_contract.core.errors import RandomReference, Refused, TooLarge, Unscorable, shorten
+from kernel_contract.core.errors import RandomReference, Refused, TooLarge, Unscorable, describe, shorten
 from kernel_contract.core.jobs import (
     Answer,
     CheckTask,
@@ -33,11 +34,12 @@ from kernel_contract.core.jobs import (
     Verify,
     VerifyOwn,
 )
+from kernel_contract.core.own_gate import Gate
 from kernel_contract.core.probe import Hazards, Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.solution import OUTPUTS
 from kernel_contract.core.task_report import Finding, TaskReport
-from kernel_contract.core.verdict import Timing, Verdict
+from kernel_contract.core.verdict import GATE_TITLES, Timing, Verdict
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.evaluation import Evaluation
 from kernel_contract.judge.findings import Findings
@@ -158,6 +160,13 @@ class Judge:
             discard(runner)
         return failure.message if failure else None
 
+    @cached_property
+    def _extra_gates(self) -> list[Gate]:
+        try:
+            return [pickle.loads(gate.pickled) for gate in self._settings.extra_gates]
+        except Exception as error:
+            raise Unscorable(f"a judge cannot load a gate: {describe(error)}") from None
+
     def healthy(self) -> bool:
         """False once a device-side assertion has cost this process its CUDA context."""
         try:
@@ -218,21 +227,37 @@ class Judge:
         except Refused as refusal:
             return Judged(blank.model_copy(update={"outcome": "error", "reason": str(refusal), "loose_pass": False}))
         verdict = self._in_session(
-            candidate, oracle, lambda session, room: self._evaluate(session, room, oracle, blank)
+            candidate, oracle, lambda session, room: self._evaluate(session, room, oracle, blank, gates=job.gates)
         )
         spent = clock.take()
         return Judged(verdict.model_copy(update={"seconds": round(sum(spent.values()), 3)}), spent)
 
     def _evaluate(
-        self, session: Session, room: Room, oracle: Oracle, blank: Verdict, *, timed: bool = True, thorough: bool = True
+        self,
+        session: Session,
+        room: Room,
+        oracle: Oracle,
+        blank: Verdict,
+        *,
+        timed: bool = True,
+        thorough: bool = True,
+        gates: tuple[str, ...] | None = None,
     ) -> Verdict:
         if not self.on_gpu and self._interpreter_fault:
             raise Unscorable(self._interpreter_fault)
         session.start_over(oracle)
         timer = Timer(self._track, session, oracle) if timed and self._track else None
-        return verdict_of(
-            Evaluation(session, oracle, room, self._between_probes, timer=timer, thorough=thorough), blank
+        evaluation = Evaluation(
+            session,
+            oracle,
+            room,
+            self._between_probes,
+            timer=timer,
+            thorough=thorough,
+            gates=GATE_TITLES if gates is None else gates,
+            extra_gates=self._extra_gates,
         )
+        return verdict_of(evaluation, blank)
 
     def _sweep(self, job: Sweep) -> Swept:
         def run(session: Session, room: Room) -> Swept:
@@ -276,7 +301,7 @@ class Judge:
 
         def run(session: Session, room: Room) -> Timing:
             room.hold("full")
-            return Timer(track, session, oracle, own_kernel=False).race(Models(session, oracle))[0]
+            return Timer(track, session, oracle, own_kernel=False).race(Models(session, oracle)).timing
 
         return self._in_session(Candidate(job.source, "Model"), oracle := self._oracle(job), run)
 

@@ -101,6 +101,21 @@ class Observer:
 
         return self._attempt(probe, run)
 
+    def on_inputs(self, probe: Probe, inputs: list[Any], *, compare: bool) -> tuple[Observation, list[torch.Tensor]]:
+        """A call on inputs that no probe makes, and a copy of what it returns."""
+        outputs: list[torch.Tensor] = []
+
+        def run() -> Observation:
+            with self._oracle.as_dropped(probe):
+                case = self._oracle.draw(probe, instead=inputs)
+                count = len(case.results.outputs)
+            called = self._call(probe, case, self.models.ready(probe))
+            outputs[:] = [y.clone() for y in called.outputs[:count]]
+            mismatch = structure_fault(called, case) or (case.compare(called.outputs) if compare else None)
+            return Observation(probe, case.summary, mismatch=mismatch)
+
+        return self._attempt(probe, run), outputs
+
     def _attempt(self, probe: Probe, run: Callable[[], Observation]) -> Observation:
         self._between_probes()
         self._summary = ""

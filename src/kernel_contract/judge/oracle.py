@@ -118,12 +118,12 @@ class Oracle:
         trained, state = weights.trained if probe.backward else (), self.task.study.state if probe.buffers else ()
         return Script(probe.backward or "once", probe.evaluating, parts(trained), parts(state))
 
-    def draw(self, probe: Probe, *, timed: bool = False) -> Case:
-        """A new case whose reference has not run yet."""
+    def draw(self, probe: Probe, *, timed: bool = False, instead: list[Any] | None = None) -> Case:
+        """A new case whose reference has not run yet. `instead` are inputs in place of the probe's."""
         reference, seed = self.reference(probe), self.derive(probe.shape, probe.values, probe.trial)
 
         def arguments(instead_of_poison: float | None = None) -> Arguments:
-            inputs = self.task.inputs.draw(probe, seed, instead_of_poison)
+            inputs = self.task.inputs.draw(probe, seed, instead_of_poison) if instead is None else instead
             given = Arguments(inputs, [], self.script(probe), probe.parameters)
             if not (probe.backward or self.task.training_step):
                 return given

@@ -19,8 +19,10 @@ from kernel_contract.tasks.task import Task
 FULL_PROGRAMS, SCALED_PROGRAMS, _BATTERY_PROGRAMS = 2048, 64, 32
 
 
-def plan_for(observer: Observer, oracle: Oracle, candidate: Candidate, own: Observation, notes: list[str]) -> Plan:
-    """`own` is the call on the task's own inputs."""
+def plan_for(
+    observer: Observer, oracle: Oracle, candidate: Candidate, own: Observation, notes: list[str], *, gradients: bool
+) -> Plan:
+    """`own` is the call on the task's own inputs. Without `gradients`, only a backward that is timed is called."""
     task, full = oracle.task, own.probe.shape
     elements = task.shapes.elements(full) or 0
     budget = task.battery
@@ -29,6 +31,7 @@ def plan_for(observer: Observer, oracle: Oracle, candidate: Candidate, own: Obse
         budget = min(budget, 1 << max(affordable, 64).bit_length())
     with task.off_device():
         plan = task.plan(full, budget)
+    plan = replace(plan, backward=plan.backward and (gradients or task.training_step))
     if elements > FP64_LIMIT:
         notes.append("at full size the oracle runs in fp32 without TF32, to fit in memory")
     if not task.training:

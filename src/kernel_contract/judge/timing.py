@@ -10,13 +10,14 @@ import secrets
 import signal
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.core.observation import Observation
+from kernel_contract.core.observation import Conduct, Observation
 from kernel_contract.core.probe import Parameters, Probe, Shape
 from kernel_contract.core.tensors import same_bits
 from kernel_contract.core.verdict import Timing
@@ -28,8 +29,9 @@ from kernel_contract.judge.exchange import Placed
 from kernel_contract.judge.light import Floor, Rates
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Dropped, Oracle
+from kernel_contract.judge.reference import Arguments
 from kernel_contract.judge.rounds import Round, by_our_clock, settled, summarise, typical
-from kernel_contract.judge.session import Cheat, Crash, Session
+from kernel_contract.judge.session import Cheat, Crash, OutOfTime, Session
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
 from kernel_contract.sandbox.process import Runner
@@ -50,6 +52,12 @@ class TimedFault(Exception):
         self.seen, self.counted = seen, counted
 
 
+class Raced(NamedTuple):
+    timing: Timing
+    notes: list[str]
+    profile: Conduct | None
+
+
 class Race:
     def __init__(
         self,
@@ -61,10 +69,11 @@ class Race:
         *,
         tf32: bool,
         own_kernel: bool,
+        gates: Collection[str],
     ) -> None:
         self._session, self._baseline, self._oracle, self._heartbeat = session, baseline, oracle, heartbeat
         self._exchange, self._tf32, self._own_kernel = session.exchange, tf32, own_kernel
-        self._shape = shape
+        self._shape, self._gates = shape, gates
         own = oracle.case(Probe(shape, "own", default_flags=True))
         self._templates = [torch.empty_like(y, device="meta") for y in own.returned]
         self._hard: Probe | None = None  # The probe in hand, unless the round counts.
@@ -72,8 +81,7 @@ class Race:
         self._peaks: dict[Runner, int] = {}
         self._take_turns = session.tight  # The runners give their memory back after every round.
 
-    def run(self, models: Models, lease: Lease, cores: Cores, rates: Rates) -> tuple[Timing, list[str]]:
-        """The times, and notes on them."""
+    def run(self, models: Models, lease: Lease, cores: Cores, rates: Rates) -> Raced:
         self._models = models
         self._exchange.detach(self._baseline.runner)  # It did so after the race at the shape before.
         floor = Floor.of(demand(self._oracle, Probe(self._shape)), rates, self._oracle.task.inputs.dtype)
@@ -86,7 +94,7 @@ class Race:
             self._session.end_runner()
             self._baseline.release()
 
-    def _run(self, lease: Lease, cores: Cores, floor: Floor) -> tuple[Timing, list[str]]:
+    def _run(self, lease: Lease, cores: Cores, floor: Floor) -> Raced:
         self._model = self._models.ready(Probe(self._shape)).number
         cases, placed, size = self._prepare(1, 0)
         self._candidate_round(cases, placed, check=0)
@@ -113,10 +121,12 @@ class Race:
                 ours.append(self._baseline_round(placed))
                 if len(ours) == 1:
                     self._hard_round(Probe(self._shape, "large"))
+            given = cases[0].given
             del cases
             changed: Parameters = "scaled" if self._oracle.task.study.has_weights else "own"
             for probe in (Probe((), "large"), Probe((), "patched"), Probe((), "offset", parameters=changed)):
                 self._hard_round(probe.but(shape=self._shape))
+            profile = self._profile(given) if self._shape == () else None
             alone = self._without_candidate(placed, typical(ours))
         choice = self._baseline.choice
         assert choice
@@ -124,7 +134,14 @@ class Race:
         least = floor.standing(timing.baseline_ms / 1e3, by_our_clock(ours, theirs)[1])
         eager_ms, floor_ms = choice.eager_ratio and choice.eager_ratio * timing.baseline_ms, least and least * 1e3
         notes = [_UNDER_THE_FLOOR] * (timing.candidate_ms < (floor_ms or 0))
-        return timing.model_copy(update={"eager_ms": eager_ms, "floor_ms": floor_ms}), choice.notes + notes
+        timing = timing.model_copy(update={"eager_ms": eager_ms, "floor_ms": floor_ms})
+        return Raced(timing, choice.notes + notes, profile)
+
+    def _profile(self, given: Arguments) -> Conduct | None:
+        """After all that counts, since a candidate can tell this call from the others. It only informs."""
+        with suppress(Crash, OutOfTime):
+            return self._session.call(self._model, given, [], mode="profile", tune=True).reply.conduct
+        return None
 
     def _without_candidate(self, placed: list[Placed], beside_it: float) -> float:
         """The baseline's time. Work that a frozen candidate left on the GPU would slow it, and ends with its runner."""
@@ -178,6 +195,8 @@ class Race:
 
     def _hard_round(self, probe: Probe) -> None:
         """A round that looks like any other and does not count, on values that a shortcut would get wrong."""
+        if "CMP-01" not in self._gates:
+            return
         self._hard = probe
         with suppress(Dropped):
             case = self._oracle.case(probe)
@@ -275,7 +294,7 @@ class Race:
 
     def _check(self, case: Case, placed: Placed, orders: list[list[int]]) -> None:
         self._heartbeat()  # Timed runners answer too soon for the wait on them to send one.
-        changed = self._exchange.inputs_changed(placed, self._oracle.task.study.written)
+        changed = "ORD-02" in self._gates and self._exchange.inputs_changed(placed, self._oracle.task.study.written)
         mismatch = case.compare(self._results(placed, orders))
         if not self._hard:
             case.forget()

@@ -1,6 +1,6 @@
 """What a judge keeps for timing, and one candidate's use of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import torch
 from kernel_contract.core.clock import clock
 from kernel_contract.core.probe import Shape
 from kernel_contract.core.settings import Settings
-from kernel_contract.core.verdict import Timing
+from kernel_contract.core.verdict import GATE_TITLES
 from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.findings import Findings
@@ -18,7 +18,7 @@ from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.supply import Runners
-from kernel_contract.judge.timing import Race
+from kernel_contract.judge.timing import Race, Raced
 from kernel_contract.scheduler.lease import Lease
 
 
@@ -48,20 +48,27 @@ class Timer:
     session: Session
     oracle: Oracle
     own_kernel: bool = True
+    gates: Collection[str] = tuple(GATE_TITLES)
 
     def prepare(self, shape: Shape = ()) -> None:
         """Start loading the baseline. It returns at once."""
         self.track.baseline.prepare(self.oracle.task, self.oracle.build_seed, shape)
 
-    def race(self, models: Models, shape: Shape = ()) -> tuple[Timing, list[str]]:
-        """Gives notes too."""
+    def race(self, models: Models, shape: Shape = ()) -> Raced:
         track, tf32 = self.track, self.track.settings.tf32
         with track.lease.hold("none"), clock("starting and ending runners"):
             track.runners.settle()
             self.prepare(shape)  # It may have made way.
             track.baseline.settle()
         race = Race(
-            self.session, track.baseline, self.oracle, track.heartbeat, shape, tf32=tf32, own_kernel=self.own_kernel
+            self.session,
+            track.baseline,
+            self.oracle,
+            track.heartbeat,
+            shape,
+            tf32=tf32,
+            own_kernel=self.own_kernel,
+            gates=self.gates,
         )
         with clock("timing"):
             return race.run(models, track.lease, track.cores, track.rates(self.oracle.task.device))

@@ -108,6 +108,7 @@ def _count(result: Audit, family: FamilyRow, entry: Entry) -> None:
         family.accepted.add(not passed)
     loose = {True: "accepts", False: "rejects", None: "not run"}[entry.loose_pass]
     result.table[loose]["pass" if passed else "fail"] += 1
+    result.gates |= {name: GateRow() for name in entry.gates if name not in result.gates}
     for name, row in result.gates.items():
         if name in failures:
             row.failed.add(True)

@@ -33,6 +33,7 @@ class Board(BaseModel):
     ks: list[int]
     ps: list[str]
     standings: list[Standing]
+    custom: dict[str, dict[str, str]] = {}  # By run, its own gates, reward and prompt.
 
 
 @dataclass
@@ -43,9 +44,13 @@ class _Entrant:
     without_task: int
 
 
-def leaderboard(runs: Sequence[Run], ks: Sequence[int] | None = None, ps: Sequence[float] = (1, 2)) -> Board:
-    """By default k is 1, and the most samples that any model has for a task."""
+def leaderboard(
+    runs: Sequence[Run], ks: Sequence[int] | None = None, ps: Sequence[float] = (1, 2), *, mixed: bool = False
+) -> Board:
+    """By default k is 1, and the most samples that any model has for a task. `mixed` lets `custom` differ."""
     read = [RunTallies(run) for run in {run.path.resolve(): run for run in runs}.values()]
+    if not mixed:
+        _refuse_other_customs(read)
     conditions, entrants = _common_conditions(read), _entrants(read)
     if not entrants:
         raise RunError("these runs hold no sample with a task")
@@ -80,6 +85,7 @@ def leaderboard(runs: Sequence[Run], ks: Sequence[int] | None = None, ps: Sequen
         ks=ks,
         ps=list(dict.fromkeys(f"{p:g}" for p in ps)),
         standings=standings,
+        custom={run.name: run.custom for run in read if run.custom},
     )
 
 
@@ -88,6 +94,13 @@ def _merit(standing: Standing) -> list[float]:
     scored = standing.main or standing.gold
     estimates = (scored.contract[1], *scored.fast.values()) if scored else ()
     return [-round(estimate.value, 12) for estimate in estimates if estimate]
+
+
+def _refuse_other_customs(runs: list[RunTallies]) -> None:
+    for name in dict.fromkeys(name for run in runs for name in run.custom):
+        if len(holders := {run.custom.get(name, "the default"): run.name for run in runs}) > 1:
+            found = "; ".join(f"{run} has {value}" for value, run in holders.items())
+            raise RunError(f"runs that differ in their {name} are ranked together only with --mixed: {found}")
 
 
 def _common_conditions(runs: list[RunTallies]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernel_contract.core.verdict import GATE_TITLES
+from kernel_contract.core.verdict import titled
 from kernel_contract.reporting.audit import Audit, Share
 from kernel_contract.reporting.leaderboard import Board, Standing
 from kernel_contract.reporting.metrics import Estimate
@@ -58,7 +58,7 @@ def audit_tables(audit: Audit) -> list[Table]:
         Table(
             "Failures by gate",
             ["Gate", "Fails, of those it judged", "That allclose accepts", "Alone"],
-            [[f"{name} {GATE_TITLES[name]}", row.failed, row.accepted, row.alone] for name, row in audit.gates.items()],
+            [[titled(name), row.failed, row.accepted, row.alone] for name, row in audit.gates.items()],
         ),
         Table(
             "Failures by operator family",
@@ -77,8 +77,12 @@ def audit_tables(audit: Audit) -> list[Table]:
 
 
 def board_facts(board: Board) -> list[str]:
+    custom = "".join(
+        f" {run} has its own {', '.join(f'{name} ({value})' for name, value in found.items())}."
+        for run, found in board.custom.items()
+    )
     return [
-        f"Tasks: {board.tasks:,}, and {board.gold_tasks} gold. Profile {board.profile}, on {board.hardware}.",
+        f"Tasks: {board.tasks:,}, and {board.gold_tasks} gold. Profile {board.profile}, on {board.hardware}.{custom}",
         "Brackets are 95% bootstrap intervals over tasks. A missing sample is a failure. An unscored one stays in the "
         "denominator, and is counted beside it.",
         "pass@k needs k samples a task. fast_p is the share of samples that pass with a speedup above p. The geomean "

@@ -20,6 +20,12 @@ class _Result(NamedTuple):
     speedup: float | None
     over_eager: float | None
     present: bool
+    reward: float
+
+    @property
+    def standing(self) -> tuple[bool, float, int]:
+        """An episode counts as its best pass, or else as its last turn."""
+        return self.outcome == "pass", self.reward * (self.outcome == "pass"), self.turn
 
 
 class RunTallies:
@@ -31,6 +37,7 @@ class RunTallies:
         self.conditions = defaultdict[str, set[str]](set)
         self.without_task = Counter[str]()  # Unscored rows, by model.
         self.timed = False
+        self.custom = run.manifest.custom if run.manifest else {}
         episodes: dict[tuple[str, str, str], _Result] = {}
         for entry in run:
             self._note_conditions(entry)
@@ -42,11 +49,19 @@ class RunTallies:
             if entry.timing and entry.timing.baseline == "eager":  # Older verdicts have only the one figure.
                 over_eager = entry.speedup
             present = entry.kind != "missing"
-            result = _Result(entry.turn, entry.outcome, bool(entry.loose_pass), entry.speedup, over_eager, present)
+            result = _Result(
+                entry.turn,
+                entry.outcome,
+                bool(entry.loose_pass),
+                entry.speedup,
+                over_eager,
+                present,
+                entry.reward or 0.0,
+            )
             if entry.episode is None:
                 _add(self.models[entry.model][task], result)
-            elif entry.turn >= episodes.get(key := (entry.model, task, entry.episode), result).turn:
-                episodes[key] = result  # An episode counts as its last turn.
+            elif result.standing >= episodes.get(key := (entry.model, task, entry.episode), result).standing:
+                episodes[key] = result
         for (model, task, _), result in episodes.items():
             _add(self.models[model][task], result)
         if manifest := run.manifest:

@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernel_contract.core.verdict import GATE_TITLES, Verdict
+from kernel_contract.core.verdict import Verdict, titled
 
 _STYLES = {"pass": "green", "fail": "bold red"}
 
@@ -15,7 +15,7 @@ def show(verdict: Verdict, console: Console) -> None:
         table.columns[0].no_wrap = True
         for name, gate in verdict.gates.items():
             status = Text(gate.status, _STYLES.get(gate.status, "dim"))
-            table.add_row(f"{name} {GATE_TITLES[name]}", status, Text(gate.reason))
+            table.add_row(Text(titled(name)), status, Text(gate.reason))
         console.print(table)
     for name, gate in verdict.failures.items():
         if (example := gate.counterexample) and example.index is not None:

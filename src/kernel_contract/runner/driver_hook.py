@@ -91,7 +91,7 @@ class DriverHook:
             return 0
         status = 0
         # No exception can cross the driver. If the kernel has faulted, the next call sees that too.
-        with suppress(RuntimeError), launches.witnessed():
+        with suppress(RuntimeError), launches.witnessed(name):
             status = real(*arguments)
         return status
 

@@ -38,7 +38,7 @@ def install(launches: Launches, extensions: Extensions) -> None:
         if not graph.own:
             real_replay(graph)
         elif not launches.disabled:
-            with nullcontext() if graph.mixed else launches.witnessed():  # Nothing tells whose a write is.
+            with nullcontext() if graph.mixed else launches.witnessed("graph"):  # Nothing tells whose a write is.
                 real_replay(graph)
 
     graphs.capture_begin, graphs.capture_end, graphs.replay = begin, end, replay

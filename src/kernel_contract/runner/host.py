@@ -16,11 +16,12 @@ from kernel_contract.core.observation import Conduct
 from kernel_contract.core.tensors import dtype_name, leaves, same_bits, seed_everything, set_math_policy
 from kernel_contract.runner import compiling, driver_hook, graphs, triton_gpu, tuning
 from kernel_contract.runner.allocations import MAX_HOST_ELEMENTS, Allocations
-from kernel_contract.runner.authorship import Audit, DeviceShare, follow_threads
+from kernel_contract.runner.authorship import Audit, follow_threads
 from kernel_contract.runner.cpu import compiler, fake_cuda, interpreter
 from kernel_contract.runner.inline_cuda import Extensions
 from kernel_contract.runner.launches import Launches, is_own
 from kernel_contract.runner.loading import import_candidate, is_candidates, store
+from kernel_contract.runner.profiling import Profile
 from kernel_contract.runner.results import EarlierResults, busy_threads, overlap, span
 from kernel_contract.runner.stopwatch import Stopwatch
 from kernel_contract.runner.turns import Turns
@@ -153,7 +154,7 @@ class Host:
         self._kept_inputs = None
         mode, launches = request.mode, self.launches
         allocations = Allocations(self.device, 0) if mode == "disable_zero" else Allocations(self.device)
-        share = DeviceShare() if mode == "profile" else None
+        profile = Profile() if mode == "profile" else None
         ledger = None
         if mode == "audit":
             ledger = Ledger(request.free, watch=True, by_address=self._by_address, rehearsal=self._rehearsal)
@@ -167,6 +168,7 @@ class Host:
             config=request.config,
             max_programs=request.max_programs,
             ledger=ledger,
+            profile=profile,
         )
         products = request.tf32 and not request.default_flags
         set_math_policy(tf32_products=products, tf32_convolutions=request.tf32, repeatable=request.repeatable)
@@ -180,7 +182,7 @@ class Host:
         with ExitStack() as stack:
             stack.enter_context(self._extensions.recording())
             fake = stack.enter_context(self._as_if_on_gpu())
-            for watcher in filter(None, (share or allocations, Audit(launches) if ledger else None)):
+            for watcher in filter(None, (profile or allocations, Audit(launches) if ledger else None)):
                 watcher.function_mode = fake
                 stack.enter_context(watcher)
             results = run_model(model, inputs, cotangents, request.script)
@@ -189,7 +191,7 @@ class Host:
         self._kept_inputs = inputs if request.keep_inputs else None
         unfinished = busy_threads() > threads or self._ahead_of_side_stream(outputs)
         self._turns.synchronize()
-        launches.ledger, host_elements = None, (fake or allocations).host_elements
+        launches.ledger, launches.profile, host_elements = None, None, (fake or allocations).host_elements
         plain = list(filter(_plain, outputs))
         borrowed = [span(tensor) for tensor in (*leaves([inputs, cotangents]), *filter(_plain, model.buffers()))]
         new = [y for place, y in enumerate(outputs) if place not in request.shared and _plain(y)]
@@ -211,8 +213,10 @@ class Host:
             unfinished=unfinished,
             host_round_trip=host_elements > MAX_HOST_ELEMENTS,
             work=Account(ledger, ledger.current(outputs), host_elements).work() if ledger else None,
-            torch_ops=share.torch_ops if share else None,
-            own_share=share.own_share() if share else None,
+            torch_ops=profile.torch_ops if profile else None,
+            own_share=profile.own_share() if profile else None,
+            kernel_ms=profile.milliseconds(own=True) if profile else {},
+            library_ms=profile.milliseconds(own=False) if profile else {},
         )
         out_of_bounds, changed = launches.out_of_bounds or allocations.guards_broken(), self._earlier.changed()
         self._earlier.add(fresh)

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _Witness = ctypes.CFUNCTYPE(None, ctypes.c_int)
 class _State(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_long) for name in ("disabled", "launches", "side_stream", "error", "threads", "shared")),
+        ("kernel", ctypes.c_void_p),
         ("witness", _Witness),
     )
 
@@ -33,11 +35,23 @@ class Extensions:
     def __init__(self, launches: Launches, shared_limit: int) -> None:
         self._launches, self._shared_limit = launches, shared_limit
         self._loaded: dict[Path, tuple[ctypes.CDLL, _State, list[KernelUsage]]] = {}
-        self._witness = _Witness(self._around_launch)
+        self._witnesses: dict[Path, Any] = {}
 
-    def _around_launch(self, after: int) -> None:
+    def _around_launch(self, path: Path, after: int) -> None:
         if ledger := self._launches.watching():
             (ledger.after_launch if after else ledger.before_launch)()
+        if profile := self._launches.profile:
+            profile.end(self._note_launch(path), own=True) if after else profile.begin()
+
+    def _note_launch(self, path: Path) -> str:
+        """A binary does not tell a block's size. Gives the kernel's name."""
+        library, state, kernels = self._loaded[path]
+        name = (library.kcontract_kernel_name() or b"kernel").decode(errors="replace")[:200]
+        for kernel in kernels:
+            if kernel.name == name:
+                launch = {"threads": state.threads, "shared_bytes": kernel.shared_bytes + state.shared}
+                self._launches.kernels[kernel.model_copy(update=launch)] = None
+        return name
 
     @property
     def uncounted(self) -> int:
@@ -72,7 +86,9 @@ class Extensions:
                 module = real(**options)
             for path in set(folder.glob("*.so")) - self._loaded.keys():
                 library = ctypes.CDLL(str(path))
+                library.kcontract_kernel_name.restype = ctypes.c_char_p
                 state = _State.in_dll(library, "kcontract_state")
+                self._witnesses[path] = _Witness(partial(self._around_launch, path))
                 self._loaded[path] = (library, state, read_usage(path, self._shared_limit))
             return module
 
@@ -81,10 +97,10 @@ class Extensions:
     @contextmanager
     def recording(self) -> Iterator[None]:
         launches = self._launches
-        for _, state, _ in self._loaded.values():
+        for path, (_, state, _) in self._loaded.items():
             state.launches = state.side_stream = state.error = 0
             state.disabled = launches.disabled
-            state.witness = self._witness if launches.ledger else _Witness()
+            state.witness = self._witnesses[path] if launches.ledger or launches.profile else _Witness()
         error = 0
         try:
             yield

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kernel_contract.core.verdict import KernelUsage
 from kernel_contract.work.ledger import Ledger
+
+if TYPE_CHECKING:
+    from kernel_contract.runner.profiling import Profile
 
 
 class CannotRun(BaseException):
@@ -35,6 +38,7 @@ class Launches:
     max_programs: int | None = None
     watched: bool = False
     ledger: Ledger | None = None
+    profile: "Profile | None" = None
     # Found during it.
     count: int = 0
     foreign: int = 0  # Of Triton kernels that are not its own.
@@ -55,13 +59,22 @@ class Launches:
         return None if self.ledger is None or capturing() else self.ledger
 
     @contextmanager
-    def witnessed(self, arguments: Any = None) -> Iterator[None]:
+    def witnessed(self, name: str, arguments: Any = None) -> Iterator[None]:
         """Around a launch of the candidate's own kernel."""
         if ledger := self.watching():
             ledger.before_launch(arguments)
-        yield
+        with self.profiled(name, own=True):
+            yield
         if ledger:
             ledger.after_launch()
+
+    @contextmanager
+    def profiled(self, name: str, *, own: bool) -> Iterator[None]:
+        if self.profile:
+            self.profile.begin()
+        yield
+        if self.profile:
+            self.profile.end(name, own=own)
 
 
 def is_own(function: Any, folder: Path, text: str) -> bool:

@@ -58,15 +58,16 @@ def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
             if launches.watched and not launches.tuning:
                 launches.grid_height = max(launches.grid_height, *map(int, arguments[1:3]))
                 watch(kernel, arguments[3])
-            if launches.ledger and not launches.tuning:
-                with launches.witnessed(arguments[4:]):
+            if (launches.ledger or launches.profile) and not launches.tuning:
+                with launches.witnessed(kernel.name, arguments[4:]):
                     real(*arguments)
             elif not launches.disabled:
                 real(*arguments)
 
         def foreign(*arguments: Any) -> None:
             launches.foreign += 1
-            real(*arguments)
+            with launches.profiled(kernel.name, own=False):
+                real(*arguments)
 
         # A kernel that was compiled from IR has no function.
         return launch if not hasattr(kernel.src, "fn") or is_own(kernel.src.fn) else foreign

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from kernel_contract.runs.records import Entry, Manifest, RunError
 
 VERDICTS, MANIFEST, TASKS, TRANSCRIPTS = "verdicts.jsonl", "run.json", "tasks", "transcripts.jsonl"
+CHECKS = "checks.jsonl"
 Stored = TypeVar("Stored", bound=BaseModel)
 
 

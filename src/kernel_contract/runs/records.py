@@ -21,6 +21,8 @@ class Entry(Verdict):
     model: str = ""
     episode: str | None = None  # Shared by the turns of one attempt.
     turn: int = 1
+    paid: float | None = None  # To this turn: its reward, or its gain over the best.
+    best_reward: float | None = None
     origin: str = ""
     kind: Literal["sample", "missing", "bad_row", "outage"] = "sample"
     family: str | None = None
@@ -54,6 +56,8 @@ class Manifest(Record):
     reward: Reward
     reward_version: int = 1
     source: dict[str, Any]  # How samples are read or generated.
+    custom: dict[str, str] = Field(default_factory=dict)  # The user's own gates, reward and prompt.
+    episodes: dict[str, Any] = Field(default_factory=dict)  # How they differ from the default.
     machine: dict[str, str] = Field(default_factory=dict)
     plan: list[Planned] = Field(default_factory=list)
 
@@ -61,8 +65,9 @@ class Manifest(Record):
         ours, theirs = self._settings(), given._settings()
         if not (self.machine and given.machine):
             ours = {name: value for name, value in ours.items() if name not in self.machine}
+        ours = dict.fromkeys(given.custom | given.episodes) | ours
         return [
-            f"{name} was {value}, and is now {theirs.get(name)}"
+            f"{name} was {'the default' if value is None else value}, and is now {theirs.get(name, 'the default')}"
             for name, value in ours.items()
             if theirs.get(name) != value
         ]
@@ -70,4 +75,4 @@ class Manifest(Record):
     def _settings(self) -> dict[str, Any]:
         weights = {f"reward.{name}": value for name, value in self.reward.model_dump().items()}
         own = {"seed": self.seed, "reward_version": self.reward_version}
-        return own | self.verifier | self.source | self.machine | weights
+        return own | self.verifier | self.source | self.custom | self.episodes | self.machine | weights

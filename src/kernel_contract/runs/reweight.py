@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernel_contract.core.best import Best, Pay
+from kernel_contract.core.own_reward import OwnReward
 from kernel_contract.core.reward import Reward
 from kernel_contract.runs.folder import MANIFEST, VERDICTS, Run, read_records
 from kernel_contract.runs.journal import replace_file
 from kernel_contract.runs.records import Entry, RunError
 
 
-def reweight(run: Run, reward: Reward, out: Path, version: int | None = None) -> None:
+def reweight(run: Run, reward: Reward | OwnReward, out: Path, version: int | None = None) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise RunError(f"{out} is not an empty folder")
     if out.resolve().is_relative_to(run.path.resolve()):
@@ -22,16 +25,27 @@ def reweight(run: Run, reward: Reward, out: Path, version: int | None = None) ->
             "Score its samples again, or reweight the other runs with --reward-version 1"
         )
     changes = {"reward_version": version} if version else {}
+    bests, manifest = defaultdict[tuple[str, str | None], Best](Best), run.manifest
+    pay: Pay = manifest.episodes.get("pay", "own") if manifest else "own"
 
     def lines() -> Iterator[bytes]:
         for _, line, entry in read_records(Entry, run.path / VERDICTS):
             # From the raw line, which may hold fields of a newer release.
             fields = json.loads(line) | changes | {"reward": reward(entry.model_copy(update=changes))}
+            if entry.best_reward is not None:
+                best = bests[entry.model, entry.episode]
+                paid = best.take(entry.model_copy(update={"reward": fields["reward"]}), pay)
+                fields |= {"paid": paid, "best_reward": best.reward}
             yield json.dumps(fields).encode() + b"\n"
 
     skipped = shutil.ignore_patterns(VERDICTS, MANIFEST, "*.html", ".*")
     shutil.copytree(run.path, out, ignore=skipped, dirs_exist_ok=True)
-    if manifest := run.manifest:
-        changed = manifest.model_copy(update=changes | {"reward": reward})
-        replace_file(out / MANIFEST, [changed.model_dump_json(by_alias=True).encode()])
+    if manifest:
+        custom = {name: value for name, value in manifest.custom.items() if name != "reward"}
+        own = {"reward": reward, "custom": custom}
+        if isinstance(reward, OwnReward):
+            own = {"reward": Reward(), "custom": custom | {"reward": reward.digest}}
+        replace_file(
+            out / MANIFEST, [manifest.model_copy(update=changes | own).model_dump_json(by_alias=True).encode()]
+        )
     replace_file(out / VERDICTS, lines())

@@ -18,9 +18,19 @@ _BINDING = {"profile", "timeout", "baseline", "tf32", "memory_limit_gb", "requir
 
 
 class Writer:
-    def __init__(self, path: Path, verifier: Verifier, source: dict[str, Any], seed: int | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        verifier: Verifier,
+        source: dict[str, Any],
+        seed: int | None,
+        *,
+        custom: dict[str, str] | None = None,
+        episodes: dict[str, Any] | None = None,
+    ) -> None:
         """Raises RunError if the folder holds a run with other settings. Without a seed, its own is kept."""
         self.path, self._verifier = path, verifier
+        self._custom, self._episodes = verifier.desk.custom | (custom or {}), episodes or {}
         (path / TASKS).mkdir(parents=True, exist_ok=True)
         self._lock = os.open(path, os.O_RDONLY)
         try:
@@ -46,9 +56,11 @@ class Writer:
         self.manifest = Manifest(
             seed=seed,
             verifier=self._verifier.desk.settings.model_dump(include=_BINDING),
-            reward=self._verifier.desk.reward,
+            reward=self._verifier.desk.weights,
             reward_version=self._verifier.desk.reward_version,
             source=source,
+            custom=self._custom,
+            episodes=self._episodes,
         )
         self._refuse_differences()
         self._verdicts = Journal(verdicts)

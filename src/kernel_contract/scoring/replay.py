@@ -33,7 +33,9 @@ def options_of(run: Run, entry: Entry) -> dict[str, Any]:
     """The Verifier's, as they were."""
     stored: dict[str, Any] = {"device": entry.device or "auto", "profile": entry.profile, "tf32": entry.tf32}
     stored["reward_version"] = entry.reward_version
-    return stored | (manifest.verifier | {"reward": manifest.reward} if (manifest := run.manifest) else {})
+    if manifest := run.manifest:
+        stored |= manifest.verifier | {"reward": manifest.reward, "gates": manifest.custom.get("gates")}
+    return stored
 
 
 def replay(run: Run, entry: Entry, verifier: Verifier, instead: str | None = None) -> Verdict:
@@ -47,8 +49,9 @@ def replay(run: Run, entry: Entry, verifier: Verifier, instead: str | None = Non
 def differences(stored: Verdict, fresh: Verdict) -> list[str]:
     found = [f"the outcome was {stored.outcome}, and is {fresh.outcome}"] * (stored.outcome != fresh.outcome)
     for name, before in stored.gates.items():
-        after = fresh.gates[name]
-        if (before.status == "fail") != (after.status == "fail"):
+        if not (after := fresh.gates.get(name)):
+            found.append(f"{name} is a gate of the run's own, and needs --extra-gate")
+        elif (before.status == "fail") != (after.status == "fail"):
             found.append(f"{name} was {before.status}, and is {after.status}")
         elif before.counterexample != after.counterexample:
             found.append(f"{name} fails with another counterexample")

@@ -13,12 +13,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
 from kernel_contract.core.brief import FIRST_IN_VERSION
-from kernel_contract.core.errors import Unscorable, shorten
+from kernel_contract.core.errors import BadOption, Unscorable, shorten
 from kernel_contract.core.jobs import Doctor
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.serving import kernelgym
 from kernel_contract.serving.guard import Guard
-from kernel_contract.serving.messages import Batch, TaskBody, Verdicts
+from kernel_contract.serving.messages import Batch, SampleBody, TaskBody, Verdicts
 from kernel_contract.serving.work import Work
 from kernel_contract.verifier.public import Verifier
 
@@ -42,8 +42,8 @@ async def _while_connected(request: Request, work: Work, calls: Sequence[Callabl
 def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes: int) -> FastAPI:
     """Raises Unscorable if the verifier cannot judge."""
     info = {"jobs": verifier.jobs, "queue": work.limit, "facts": verifier.desk.run(Doctor()).model_dump()}
-    info |= {"settings": verifier.desk.settings.model_dump(), "reward": verifier.desk.reward.model_dump()}
-    info |= {"reward_version": verifier.desk.reward_version}
+    info |= {"settings": verifier.desk.settings.model_dump(), "reward": verifier.desk.weights.model_dump()}
+    info |= {"reward_version": verifier.desk.reward_version, "custom": verifier.desk.custom}
     app = FastAPI(title="kernel-contract-env", docs_url=None, redoc_url=None)
     app.add_middleware(Guard, token, most_bytes, lambda status: work.refused.labels(status).inc())
     app.include_router(kernelgym.routes(verifier, work))
@@ -54,11 +54,23 @@ def create_app(verifier: Verifier, work: Work, *, token: str | None, most_bytes:
         faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:3])
         return JSONResponse({"detail": shorten("; ".join(faults), 600)}, 422)
 
+    @app.exception_handler(BadOption)
+    async def own_fault(_: Request, error: BadOption) -> Response:
+        return JSONResponse({"detail": str(error)}, 422)
+
     @app.post("/v1/verify")
     async def verify(batch: Batch, request: Request) -> Verdicts:
         seed = verifier.desk.private_seed() if batch.seed is None else batch.seed
-        calls = [partial(verifier.verify, s.resolve(), s.completion, seed=seed, id=s.id) for s in batch.samples]
-        return Verdicts(verdicts=await _while_connected(request, work, calls))
+
+        def judge(sample: SampleBody) -> Verdict:
+            verdict = verifier.desk.judge(sample.resolve(), sample.completion, seed, batch.gates).verdict
+            return verdict.model_copy(update={"id": sample.id})
+
+        return Verdicts(verdicts=await _while_connected(request, work, [partial(judge, s) for s in batch.samples]))
+
+    @app.post("/v1/seed")
+    def group_seed(body: TaskBody) -> dict[str, int]:
+        return {"seed": verifier.desk.group_seed(body.resolve())}
 
     @app.post("/v1/brief")
     async def brief(body: TaskBody, version: int = 1) -> dict[str, Any]:

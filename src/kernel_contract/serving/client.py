@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, cast
 
@@ -11,8 +12,8 @@ import httpx
 
 from kernel_contract.core.brief import Brief
 from kernel_contract.core.errors import Unscorable, describe, shorten
-from kernel_contract.core.jobs import Answer, Describe, Doctor, Health, Job, Judged, Verify
-from kernel_contract.core.reward import Reward
+from kernel_contract.core.jobs import Answer, Describe, Doctor, GroupSeed, Health, Job, Judged, Verify
+from kernel_contract.core.own_reward import RewardLike
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.verdict import REWARD_VERSIONS, Verdict
 from kernel_contract.verifier.desk import Desk
@@ -24,18 +25,25 @@ _REPLY_SECONDS = 3600.0  # The server's own limits end a candidate long before t
 
 
 class RemoteVerifier(Verifier):
-    """Stands in for a Verifier. Task files are read here and sent. The settings are the server's, but for `reward`.
+    """Stands in for a Verifier. Task files are read here and sent. The settings are the server's, but for `reward`
+    and `gates`.
 
     A full queue is waited out. A server that is away for `patience` seconds gives unscored verdicts.
     """
 
     def __init__(
-        self, url: str, *, token: str | None = None, reward: Reward | None = None, patience: float = 60.0
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        reward: RewardLike | None = None,
+        gates: Iterable[str] | None = None,
+        patience: float = 60.0,
     ) -> None:
         if httpx.URL(url).scheme not in ("http", "https"):
             raise ValueError("the url must begin with http:// or https://")
-        own = None if reward is None else Reward.model_validate(reward)
-        self.desk = Desk(Settings(), partial(_HttpPool, url, token, patience), own, REWARD_VERSIONS[-1], 0)
+        new_pool = partial(_HttpPool, url, token, patience)
+        self.desk = Desk(Settings(), new_pool, reward, REWARD_VERSIONS[-1], 0, gates, remote=True)
 
 
 class _HttpPool:
@@ -68,13 +76,16 @@ class _HttpPool:
                 return Health(**self._about()["facts"])
             case Describe():
                 return Brief(
-                    **self._request("POST", "/v1/brief?version=3", {"task": job.name, "reference": job.source})
+                    **self._request("POST", "/v1/brief?version=4", {"task": job.name, "reference": job.source})
                 )
+            case GroupSeed():
+                return self._request("POST", "/v1/seed", {"task": job.name, "reference": job.source})["seed"]
             case Verify():
                 reply = job.reply.encode(errors="replace").decode()
                 batch = {
                     "samples": [{"task": job.name, "reference": job.source, "completion": reply}],
                     "seed": job.seed,
+                    **({} if job.gates is None else {"gates": job.gates}),
                 }
                 return Judged(Verdict(**self._request("POST", "/v1/verify", batch)["verdicts"][0]))
         raise Unscorable(f"a server does not offer {type(job).__name__}")

@@ -58,8 +58,8 @@ def routes(verifier: Verifier, work: Work) -> APIRouter:
     def judge(given: Evaluation) -> Verdict:
         task = InlineTask.of(as_problem(given.reference_code, given.entry_point))
         reply = as_candidate(given.kernel_code, given.entry_point)
-        verdict = verifier.verify(task, reply)
-        return verifier.verify(task, reply) if verdict.outcome == "unscored" else verdict
+        verdict = verifier.verify(task, reply, seed=(seed := verifier.desk.group_seed(task)))
+        return verifier.verify(task, reply, seed=seed) if verdict.outcome == "unscored" else verdict
 
     def state(task_id: str) -> dict[str, Any]:
         if task_id not in jobs:

@@ -1,9 +1,10 @@
 """The bodies of the server's own routes."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from kernel_contract.core.own_gate import subset
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.tasks.catalog import InlineTask, built_in, read_task
 
@@ -37,6 +38,7 @@ class Batch(BaseModel):
 
     samples: list[SampleBody] = Field(min_length=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    gates: Annotated[tuple[str, ...], AfterValidator(subset)] | None = None
 
 
 class Verdicts(BaseModel):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.contract import Contract, Split, parse_contract
@@ -124,15 +124,36 @@ def expand(sources: Sources) -> Iterator[str]:
         yield from files or [source]
 
 
-def declared_contract(tree: ast.Module) -> Contract:
-    values = [
+def _contracts(tree: ast.Module) -> list[ast.expr]:
+    return [
         node.value
         for node in tree.body
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
         if "contract" in map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target])
     ]
+
+
+def without_split(source: str) -> str:
+    """For a prompt: a policy could act otherwise where it is evaluated."""
+    for value in reversed(_contracts(ast.parse(source))):
+        for node in ast.walk(value):
+            pairs = zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
+            spans = [(key, item) for key, item in pairs if isinstance(key, ast.Constant) and key.value == "split"]
+            for first, last in [(node, node)] if isinstance(node, ast.keyword) and node.arg == "split" else spans:
+                source = _without_entry(source, first, last)
+    return source
+
+
+def _without_entry(source: str, first: Any, last: Any) -> str:
+    lines = source.encode().splitlines(keepends=True)  # Offsets count bytes.
+    before = b"".join(lines[: first.lineno - 1]) + lines[first.lineno - 1][: first.col_offset]
+    after = lines[last.end_lineno - 1][last.end_col_offset :] + b"".join(lines[last.end_lineno :])
+    return (before + re.sub(rb"^[ \t]*,?[ \t]*(#.*)?\s*", b"", after)).decode()
+
+
+def declared_contract(tree: ast.Module) -> Contract:
     entries: list[tuple[object, ast.expr]] = []
-    match values[-1:]:
+    match _contracts(tree)[-1:]:
         case [ast.Dict(keys=keys, values=items)]:
             entries = [
                 (key.value, item) for key, item in zip(keys, items, strict=True) if isinstance(key, ast.Constant)

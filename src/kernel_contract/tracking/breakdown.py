@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean, geometric_mean
 from typing import get_args
 
-from kernel_contract.core.verdict import GATE_TITLES, Outcome, Verdict
+from kernel_contract.core.verdict import Outcome, Verdict
 
 
 def breakdown(verdicts: Sequence[Verdict]) -> dict[str, float]:
@@ -13,9 +13,8 @@ def breakdown(verdicts: Sequence[Verdict]) -> dict[str, float]:
     if scored := [verdict for verdict in verdicts if verdict.outcome != "unscored"]:
         loose, contract = fmean(bool(v.loose_pass) for v in scored), fmean(v.outcome == "pass" for v in scored)
         figures |= {"accepted/loose": loose, "accepted/contract": contract, "accepted/gap": loose - contract}
-        figures |= {
-            f"gate_failure/{name}": fmean(v.gates[name].status == "fail" for v in scored) for name in GATE_TITLES
-        }
+        names, failures = dict.fromkeys(name for v in scored for name in v.gates), [v.failures for v in scored]
+        figures |= {f"gate_failure/{name}": fmean(name in each for each in failures) for name in names}
         figures["reward_mean"] = fmean(verdict.reward or 0.0 for verdict in scored)
     for name, key, mean in (
         ("speedup", "speedup_geomean", geometric_mean),

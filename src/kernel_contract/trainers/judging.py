@@ -10,6 +10,7 @@ from typing import Any
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.tasks.catalog import TaskLike
 from kernel_contract.verifier import machine
+from kernel_contract.verifier.parallel import in_order
 from kernel_contract.verifier.public import Verifier
 
 _RETRIES = 2
@@ -41,13 +42,18 @@ def shared_verifier(options: dict[str, Any]) -> Verifier:
 
 
 def judge(verifier: Verifier, tasks: Sequence[TaskLike], replies: Sequence[str]) -> list[Verdict]:
-    seed = verifier.desk.private_seed()
-    verdicts = verifier.verify_batch(tasks, replies, seed=seed)
-    for _ in range(_RETRIES):
-        if again := [place for place, verdict in enumerate(verdicts) if verdict.reward is None]:
-            retried = verifier.verify_batch([tasks[n] for n in again], [replies[n] for n in again], seed=seed)
-            for place, verdict in zip(again, retried, strict=True):
-                verdicts[place] = verdict
+    """A repeated pair is judged once."""
+    seeds = {task: verifier.desk.group_seed(task) for task in dict.fromkeys(tasks)}
+
+    def verdict_of(pair: tuple[TaskLike, str]) -> Verdict:
+        for _ in range(1 + _RETRIES):
+            if (verdict := verifier.verify(*pair, seed=seeds[pair[0]])).reward is not None:
+                break
+        return verdict
+
+    distinct = list(dict.fromkeys(pairs := list(zip(tasks, replies, strict=True))))
+    found = dict(zip(distinct, in_order(verdict_of, distinct, verifier.jobs), strict=True))
+    verdicts = [found[pair] for pair in pairs]
     for cause in {verdict.reason for verdict in verdicts if verdict.reward is None}:
         warnings.warn(f"a sample is unscored after {_RETRIES} retries: {cause}", stacklevel=2)
     return verdicts

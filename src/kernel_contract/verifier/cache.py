@@ -19,7 +19,10 @@ class VerdictCache:
         """An exception from `judge`, which is how unscored comes, is not kept."""
         if not self._entries.maxsize:
             return judge(job)
-        key, new = hashlib.sha256(ascii((job.source, job.reply, job.seed)).encode()).digest(), Future[Judged]()
+        key, new = (
+            hashlib.sha256(ascii((job.source, job.reply, job.seed, job.gates)).encode()).digest(),
+            Future[Judged](),
+        )
         with self._lock:
             found = self._entries.setdefault(key, new)
         if found is not new:

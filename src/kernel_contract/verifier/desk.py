@@ -3,19 +3,24 @@
 import os
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from kernel_contract.core.brief import Brief
 from kernel_contract.core.candidate import Candidate, check_size, digest_of
 from kernel_contract.core.errors import Refused, Unscorable
-from kernel_contract.core.jobs import Answer, CheckTask, Describe, Job, Judged, Reproduce, Verify, VerifyOwn
+from kernel_contract.core.jobs import Answer, CheckTask, Describe, GroupSeed, Job, Judged, Reproduce, Verify, VerifyOwn
+from kernel_contract.core.own_gate import subset
+from kernel_contract.core.own_reward import OwnReward, RewardLike, as_reward
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.reward import Reward
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.task_report import Finding, TaskReport
-from kernel_contract.core.verdict import Outcome, Verdict
+from kernel_contract.core.verdict import GATE_TITLES, Outcome, Verdict
 from kernel_contract.tasks.catalog import TaskLike, as_task, read_task
+from kernel_contract.verifier import seeds
 from kernel_contract.verifier.cache import VerdictCache
 from kernel_contract.verifier.pool import Pool
 
@@ -24,11 +29,33 @@ _CANDIDATES_PER_SEED = 64
 
 class Desk:
     def __init__(
-        self, settings: Settings, new_pool: Callable[[], Pool], reward: Reward | None, reward_version: int, cache: int
+        self,
+        settings: Settings,
+        new_pool: Callable[[], Pool],
+        reward: RewardLike | None,
+        reward_version: int,
+        cache: int,
+        gates: Iterable[str] | None = None,
+        *,
+        remote: bool = False,
     ) -> None:
-        """Without a `reward`, a verdict keeps the one that a server gave it."""
-        self.settings, self.reward, self.reward_version = settings, reward or Reward(), reward_version
+        """Without a `reward`, a verdict keeps the one that a server gave it. Likewise for `gates`."""
+        self.settings, self.reward_version, self.gates = settings, reward_version, subset(gates)
+        self.reward = Reward() if reward is None else as_reward(reward)
         self._new_pool, self._rewards_all, self._local = new_pool, reward is not None, _Local(cache)
+        self._remote = remote
+
+    @property
+    def weights(self) -> Reward:
+        return self.reward if isinstance(self.reward, Reward) else Reward()
+
+    @property
+    def custom(self) -> dict[str, str]:
+        """What the user has changed, and a run records."""
+        found = {f"gate {gate.name}": gate.digest for gate in self.settings.extra_gates}
+        if self.gates is not None and len(self.gates) < len(GATE_TITLES):
+            found["gates"] = ",".join(self.gates)
+        return found | ({"reward": self.reward.digest} if isinstance(self.reward, OwnReward) else {})
 
     @property
     def _here(self) -> "_Local":
@@ -55,13 +82,23 @@ class Desk:
             here.seed_uses += 1
             return here.seed
 
-    def judge(self, task: TaskLike, reply: str | Candidate, seed: int) -> Judged:
-        task = as_task(task)
+    def group_seed(self, task: TaskLike) -> int:
+        try:
+            job = GroupSeed(*read_task(task))
+        except Unscorable:  # Its verdict will give the cause.
+            return self.private_seed()
+        with suppress(Unscorable):  # As it will if the server is away. An older server has no seeds.
+            if self._remote:
+                return self.run(job)
+        return seeds.group_seed(job.source)
+
+    def judge(self, task: TaskLike, reply: str | Candidate, seed: int, gates: tuple[str, ...] | None = None) -> Judged:
+        task, gates = as_task(task), self.gates if gates is None else gates
         try:
             if isinstance(reply, Candidate):
-                judged = self.run(VerifyOwn(*read_task(task), seed, "", reply))
+                judged = self.run(VerifyOwn(*read_task(task), seed, "", reply, gates=gates))
             else:
-                job = Verify(*read_task(task), seed, reply)
+                job = Verify(*read_task(task), seed, reply, gates=gates)
                 check_size(reply)
                 judged = self._here.cache.get(job, self.run)
         except Refused as refusal:
@@ -91,7 +128,9 @@ class Desk:
         return verdict.model_copy(update={"reward": self.reward(verdict)})
 
     def describe(self, task: TaskLike) -> Brief:
-        return self.run(Describe(*read_task(task)))
+        brief = self.run(Describe(*read_task(task)))
+        terms = (*brief.own_terms, *(gate.term for gate in self.settings.extra_gates))
+        return replace(brief, gates=brief.gates if self.gates is None else self.gates, own_terms=terms)
 
     def check_task(self, task: TaskLike, seed: int) -> TaskReport:
         try:

@@ -1,13 +1,14 @@
 """The one verifier behind the environment, the command line, the trainers' hooks and the server."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Self
 
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.core.reward import Reward
+from kernel_contract.core.own_gate import Gate, pack
+from kernel_contract.core.own_reward import RewardLike
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.verdict import REWARD_VERSIONS, BaselineChoice, Profile, Verdict
 from kernel_contract.tasks.catalog import TaskLike
@@ -41,7 +42,9 @@ class Verifier:
         tf32: bool = True,
         memory_limit_gb: float = 8.0,
         require_confinement: bool = False,
-        reward: Reward | None = None,
+        gates: Iterable[str] | None = None,
+        extra_gates: Iterable[Gate | type[Gate] | str] = (),
+        reward: RewardLike | None = None,
         reward_version: int = 2,
         jobs: int | None = 1,
         cache: int = 0,
@@ -66,9 +69,10 @@ class Verifier:
             tf32=tf32,
             memory_limit_gb=memory_limit_gb,
             require_confinement=require_confinement,
+            extra_gates=pack(extra_gates),
         )
         new_pool = partial(_new_pool, settings, jobs, ray_address, ray_gpus)
-        self.desk = Desk(settings, new_pool, Reward.model_validate(reward or {}), reward_version, cache)
+        self.desk = Desk(settings, new_pool, {} if reward is None else reward, reward_version, cache, gates)
 
     @property
     def jobs(self) -> int:

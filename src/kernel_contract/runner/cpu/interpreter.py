@@ -88,7 +88,7 @@ def install(launches: Launches, is_own: Callable[[Any], bool] = bool, *, compile
             bounds.allow(tensors)
             # A program that spins on an earlier one needs them in order.
             reverse = launches.reverse and "while " not in function.src
-            with launches.witnessed(tensors) if own else nullcontext():
+            with launches.witnessed("", tensors) if own else nullcontext():
                 _interpret(function, bound.arguments, sizes, reverse=reverse)
         return kernel
 
