@@ -11,7 +11,7 @@ from kernel_contract.core.verdict import KernelUsage, Resources, Timing
 from kernel_contract.env.feedback import feedback
 from kernel_contract.judge.resources import occupancy
 
-SLOW = elementwise(launch="for _ in range(30):\n    apply(x, y)")
+SLOW = elementwise(launch="for _ in range(30):\n    apply(x, y)", after="return y.clone()")
 
 
 def timed(reward, milliseconds=None, share=1.0, **more):
@@ -77,7 +77,7 @@ def test_a_faster_kernel_gains_and_each_part_has_its_time(verifier, write):
     task = write(RELU.replace("8, 512", "4096, 4096"))
     env = KernelContractEnv([task], verifier=verifier, max_turns=2, stop_on_pass=False, pay="gain")
     env.reset(seed=0)
-    slow, fast = env.step(SLOW.replace("return y", "return y.clone()")), env.step(elementwise())
+    slow, fast = env.step(SLOW), env.step(elementwise())
     found = slow[4]["verdict"]
     assert found.resources.kernel_ms["kernel"] > 5 * found.resources.library_ms["clone"] > 0
     assert 0.7 < found.resources.kernel_ms["kernel"] / found.timing.candidate_ms <= 1

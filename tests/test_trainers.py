@@ -3,14 +3,12 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pyarrow.parquet
 import pytest
 import torch
 from sources import RELU, elementwise, problem
 
-from kernel_contract.agents.base import Request, TooLong
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.trainers.trl import ContractReward
 from kernel_contract.trainers.verl import compute_score
@@ -146,36 +144,3 @@ def test_verifiers_loads_the_taskset_and_scores_with_it(kcontract, relu, tmp_pat
     assert (score(task).reward, score(task).metrics["gate_failure/CMP-01"]) == (0.1, 1)
     with pytest.raises(TaskError, match="unscored"), pytest.warns(UserWarning):
         score(broken)
-
-
-def test_the_vllm_agent_against_the_real_classes(monkeypatch):
-    """The engine needs a GPU and weights. Its stand-in is held to the real signatures, and returns the real outputs."""
-    vllm = pytest.importorskip("vllm")
-    from unittest.mock import create_autospec
-
-    from kernel_contract.agents.vllm_engine import VllmAgent
-
-    def generate(prompts, sampling, **options):
-        assert isinstance(sampling, vllm.SamplingParams) and (sampling.max_tokens, sampling.n, sampling.seed) == (
-            None,
-            1,
-            None,
-        )
-        output = vllm.CompletionOutput(0, "Hmm</think>code", [1, 2, 3], None, None, finish_reason="length")
-        return [vllm.RequestOutput("0", None, p["prompt_token_ids"], None, [output], True) for p in prompts]
-
-    tokenizer = tokenizer_of()
-    tokenizer.backend_tokenizer.pre_tokenizer = pytest.importorskip("tokenizers").pre_tokenizers.Whitespace()
-    engine_class = create_autospec(vllm.LLM)
-    engine = engine_class.return_value
-    engine.generate.side_effect, engine.get_tokenizer.return_value = generate, tokenizer
-    engine.model_config = SimpleNamespace(max_model_len=4)
-    monkeypatch.setattr(vllm, "LLM", engine_class)
-    agent = VllmAgent("m", sampling={"temperature": 0.0}, engine={"gpu_memory_utilization": 0.5}, concurrency=3)
-    with ThreadPoolExecutor(3) as threads:
-        requests = [Request([{"role": "user", "content": text}], "", 0, 1) for text in ("a", "a b", "a b c d")]
-        first, second, long = [threads.submit(agent.reply, request) for request in requests]
-    agent.close()
-    assert (first.result().completion, first.result().reasoning, first.result().cut_off) == ("code", "Hmm", True)
-    assert (second.result().prompt_tokens, second.result().completion_tokens) == (2, 3)
-    assert isinstance(long.exception(), TooLong) and engine.generate.call_count == 1

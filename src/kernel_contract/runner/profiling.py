@@ -8,7 +8,8 @@ import torch
 from kernel_contract.runner.custom_ops import SeesInside
 from kernel_contract.runner.launches import capturing
 
-_HEAD_START_CYCLES = 10_000_000  # About 5 ms.
+# About 0.5 ms before a span, in which the host queues its work, so that the host's time is not counted.
+_LEAD_CYCLES, _MOST_LEADS = 1_000_000, 64
 _MOST_NAMES = 100
 
 
@@ -24,17 +25,12 @@ class Profile(SeesInside):
         self._spans: list[tuple[bool, str, torch.cuda.Event, torch.cuda.Event]] = []
         self._begun: torch.cuda.Event | None = None
 
-    def __enter__(self) -> Any:
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # The host queues its work meanwhile, so gaps are not counted.
-        self._start = _mark()
-        return super().__enter__()
-
-    def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)
-        self._end = _mark()
-
     def begin(self) -> None:
-        self._begun = None if capturing() else _mark()
+        if capturing():
+            return
+        if len(self._spans) < _MOST_LEADS:
+            torch.cuda._sleep(_LEAD_CYCLES)
+        self._begun = _mark()
 
     def end(self, name: str, *, own: bool) -> None:
         if self._begun:
@@ -62,5 +58,5 @@ class Profile(SeesInside):
 
     def own_share(self) -> float:
         """Of the time, that which is not spent in PyTorch's operators."""
-        in_pytorch = sum(self.milliseconds(own=False).values())
-        return float(min(max(1 - in_pytorch / max(self._start.elapsed_time(self._end), 1e-6), 0.0), 1.0))
+        own, library = (sum(self.milliseconds(own=own).values()) for own in (True, False))
+        return own / max(own + library, 1e-6)
