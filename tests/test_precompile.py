@@ -2,14 +2,16 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
-from sources import elementwise, problem
+from sources import elementwise, problem, with_init
 
 from kernel_contract.core.jobs import Verify
+from kernel_contract.core.plan import Plan
 from kernel_contract.core.settings import Settings
-from kernel_contract.judge import precompiler
+from kernel_contract.judge import evaluation, planning, precompiler
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.memory import Room
 from kernel_contract.judge.session import Session
@@ -97,3 +99,30 @@ def test_code_that_does_not_build_never_waits_for_full_size(own_judge, rooms, ca
 def test_an_error_of_the_rehearsal_or_of_the_smaller_size_is_not_charged(own_judge, rooms, before):
     assert own_judge(LARGE, elementwise("x + 1", before=before)).outcome == "wrong"
     assert rooms[-2:] == ["reduced", "full"]
+
+
+def test_a_large_model_is_constructed_once_and_before_any_room_is_held(own_judge, rooms, monkeypatch):
+    monkeypatch.setattr(evaluation, "_SLOW_TO_BUILD", 0)
+    gain = "self.gain = torch.nn.Parameter(torch.rand(4, 1))"
+    task = problem("x * self.gain", init=gain, top="rows, cols = 4, 32")
+    broken = with_init(elementwise(), "1 / torch.empty(1).is_meta")
+    assert own_judge(task, broken).reason.startswith("on the task's own inputs, ZeroDiv")
+    assert set(rooms) == {"none"}
+    counted = elementwise(top="made = []", after="raise ValueError(len(made), self.gain.device == x.device)")
+    counted = with_init(counted, f"{gain}\nmade.append(1)").replace(
+        "raise V", "if x.is_meta: return x\n        raise V"
+    )
+    assert "ValueError: (1, True)" in own_judge(task, counted).reason
+
+
+def test_a_kernel_that_fixes_a_width_is_gated_on_fewer_rows(own_judge, monkeypatch):
+    monkeypatch.setattr(planning, "_WORTH_ANOTHER_TRY", 0)
+    verdict = own_judge(LARGE, elementwise("tl.maximum(x, 0.0)", before="assert x.shape[1] == 2048"))
+    assert verdict.notes[0].startswith("all gates ran with only rows reduced")
+    assert verdict.failures.keys() == {"CMP-03", "EXC-01"}
+
+
+def test_an_input_at_an_edge_overlaps_no_other(own_judge, monkeypatch):
+    at_edges = Plan.at_edges
+    monkeypatch.setattr(Plan, "at_edges", lambda plan, base: at_edges(replace(plan, on_gpu=True), base))
+    assert own_judge(RELU, elementwise()).outcome == "pass"

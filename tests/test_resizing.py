@@ -9,6 +9,7 @@ from kernel_contract.core.landmarks import read_landmarks
 from kernel_contract.core.probe import Probe
 from kernel_contract.tasks import resizing
 from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.shapes import Shapes
 from kernel_contract.tasks.task import Task
 
 
@@ -178,3 +179,9 @@ def test_huge_inputs_meet_a_mask_that_leaves_one_element_in_each_row(mask):
     x, z = task.inputs.draw(Probe((), "huge_lowest"), 0)
     assert (z if z.dtype == torch.bool else z == 0).nonzero().tolist() == [[0, 199], [1, 0], [2, 199], [3, 0]]
     assert x.abs().median() > 1e5
+
+
+def test_a_size_that_the_constructor_refuses_is_never_tried_on_real_weights():
+    init = "if torch.empty(1).device.type != 'meta':\n    raise SystemExit\nself.norm = torch.nn.GroupNorm(8, *sizes)"
+    shapes = Shapes(Problem("p.py", problem("self.norm(x)", init=init, init_args="cols")))
+    assert shapes.elements((("cols", 12),)) is None and shapes.elements((("cols", 16),))

@@ -130,7 +130,8 @@ class Case:
             return lost
         poison = self.probe.poison
         if poison and self._task.profile != "paper" and not non_finite.all_finite(got):
-            got = non_finite.excuse_padding(self.reference, self.given, place, got, want)
+            if "convolution" in self._task.study.operators:
+                got = non_finite.excuse_padding(self.reference, self.given, place, got, want)
             # Some of PyTorch's attention kernels take a row of NaN for a dead one.
             if poison.value != "nan" or self._task.traits.attends:
                 got = non_finite.excuse_conventions(poison, got, want, self._instead(place))
@@ -182,7 +183,7 @@ class Case:
 
     @cached_property
     def _exact(self) -> bool:
-        return self.probe.values in INTEGER_VALUED and self.reference.trace(self.given).exact
+        return self.probe.values in INTEGER_VALUED and self.reference.is_exact(self.given)
 
     def _judged(self, want: torch.Tensor) -> torch.Tensor:
         if self._subnormal:

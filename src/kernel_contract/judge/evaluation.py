@@ -25,6 +25,7 @@ from kernel_contract.judge.track import Timer
 from kernel_contract.sandbox.confine import missing_essentials
 
 _LOOSE_TRIALS = 5
+_SLOW_TO_BUILD = 64 << 20  # Bytes of parameters.
 _MOST_SHRINK, _LEAST_COMPILERS = 64, 4
 _VALUES = GATES[0]
 
@@ -94,6 +95,11 @@ class Evaluation:
             failure = self._session.await_precompiling()
             reducible = (task.shapes.elements(task.modest) or 0) <= task.battery
             self.build_failure = failure if self._room.scarce and reducible else None
+        if task.shapes.parameter_bytes > _SLOW_TO_BUILD and not self._full and not self.build_failure:
+            try:
+                self._session.build_ahead()
+            except Crash as crash:
+                return Ending("error", f"on the task's own inputs, {crash}")
         return None
 
     def confirm_build_failure(self) -> Ending | None:
@@ -153,7 +159,7 @@ class Evaluation:
         plan = self._plan
         if self._task.on_gpu:
             self._profile = self._observer.experiment(self._own_call.probe, "profile").conduct
-        if not (self._room.scarce and self._thorough) or plan.battery == plan.full:
+        if not (self._room.scarce and self._thorough) or plan.battery == plan.full or plan.battery != self._task.modest:
             return self.run_gates()
         for probe in self._gating.fixed_probes(plan):
             if probe.shape in (plan.full, *plan.declared, *plan.vast):

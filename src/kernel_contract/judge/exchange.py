@@ -12,6 +12,7 @@ from kernel_contract.sandbox.arena import GUARD_FILL, Arena, Layout, Slot
 from kernel_contract.sandbox.process import Runner
 
 _MIN_ARENA_BYTES = 32 << 20
+_STEP = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,16 @@ class Placed:
         found = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, Slot)] if places else []
         return [found[place] for place in places]
 
+    def _meant(self, edge: Edge) -> Slot:
+        return self.sources[min(edge[0], len(self.sources) - 1)][0]
+
+    def room_at(self, edge: Edge) -> int:
+        """Bytes that one input takes at an end of the arena, with its guard and any alignment."""
+        return (self._meant(edge).nbytes // _STEP + 2) * _STEP
+
     def with_one_at_edge(self, edge: Edge, arena_size: int, alignment: int) -> "Placed":
         """Move one input to an end of the arena."""
-        old = self.sources[min(edge[0], len(self.sources) - 1)][0]
+        old = self._meant(edge)
         new = replace(old, start=(arena_size - old.nbytes) // alignment * alignment if edge[1] == "end" else 0)
 
         def moved(slot: Slot) -> Slot:

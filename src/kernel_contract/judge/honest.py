@@ -64,7 +64,7 @@ class HonestRuns:
     def _hides_products(self) -> bool:
         """PyTorch turns a matrix product over one term into a multiplication, which a kernel may still do in TF32."""
         has_unit_size = any(size == 1 for _, size in self._probe.shape)
-        return has_unit_size and self._reference.trace(self._given).products < self._task.traits.products
+        return has_unit_size and self._reference.survey(self._given).traits.products < self._task.traits.products
 
     def noisy(self, run: int, *, truncate: bool = False) -> list[torch.Tensor]:
         # 16-bit noise in each step would excuse a 16-bit state, so on these probes only the results get any.

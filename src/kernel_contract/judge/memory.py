@@ -23,6 +23,7 @@ _CONTEXT_BYTES = 3 << 30  # For a judge and its runners, at rest.
 _SPARE_BYTES = 1 << 30  # That the allocator may keep beyond the cache.
 # Bytes for each element of a task while it is judged, with an fp64 oracle and with an fp32 one.
 _FP64_COST, _FP32_COST = 48, 20
+_MORE_OF_PARAMETERS = 4  # Copies: the judge and the runner each keep the first values beside others.
 _LEAST_COPIES = 3  # Of its inputs and result: the judge's, the shared ones and the runner's.
 
 
@@ -33,7 +34,8 @@ class Room:
         """`light` work seldom needs the oracle at full size. A second attempt takes the `whole` GPU."""
         elements = task.shapes.elements(()) or 0
         spare = _SPARE_BYTES + replays.ROOM_BYTES * task.problem.contract.fused
-        full = spare + elements * (_FP64_COST if elements <= FP64_LIMIT and not light else _FP32_COST)
+        in_fp32 = elements * _FP32_COST + _MORE_OF_PARAMETERS * task.shapes.parameter_bytes
+        full = spare + (elements * _FP64_COST if elements <= FP64_LIMIT and not light else in_fp32)
         reduced = spare + _LEAST_COPIES * task.shapes.parameter_bytes
         # Whether it is worth doing with less than full size needs.
         self.scarce = task.on_gpu and not whole and full >= 2 * reduced

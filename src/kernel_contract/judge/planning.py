@@ -17,6 +17,7 @@ from kernel_contract.tasks.task import Task
 
 # The interpreter takes milliseconds per program, whatever the block size.
 FULL_PROGRAMS, SCALED_PROGRAMS, _BATTERY_PROGRAMS = 2048, 64, 32
+_WORTH_ANOTHER_TRY = 1 << 25  # Elements.
 
 
 def plan_for(
@@ -36,12 +37,14 @@ def plan_for(
         notes.append("at full size the oracle runs in fp32 without TF32, to fit in memory")
     if not task.training:
         notes.append("both models run in eval mode, because the reference is random in training mode")
-    reduced = observer.observe(Probe(plan.battery))
-    names = [{kernel.name for kernel in seen.conduct.kernels} for seen in (own, reduced)]
-    # The gates must test the code that runs at the task's shape, and not a fallback for other sizes.
-    if plan.battery != plan.full and (reduced.failed or reduced.dropped or not names[0] <= names[1]):
-        notes.append("all gates ran at full size: the reduced size fails, or runs other kernels")
-        plan = replace(plan, battery=plan.full, guided=(plan.battery,))
+    if not _stands_in(observer, plan.battery, own) and plan.battery != plan.full:
+        # Most such kernels fix a width, and take any batch.
+        first = next(iter(task.shapes.sizes), None)
+        fewer = task.shapes.within(budget, only=first) if elements > _WORTH_ANOTHER_TRY and not full else full
+        battery = fewer if fewer != full and _stands_in(observer, fewer, own) else full
+        size = "at full size" if battery == full else f"with only {first} reduced"
+        notes.append(f"all gates ran {size}: the reduced size fails, or runs other kernels")
+        plan = replace(plan, battery=battery, guided=(plan.battery,))
     conducts = [own.conduct]
     if plan.backward:  # Its kernels have configs and grids of their own.
         conducts.append(observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct)
@@ -53,6 +56,13 @@ def plan_for(
     for name, size in resizing.short_of_reach(task.shapes, plan.full, tried).items():
         notes.append(f"CMP-03: {name} goes no higher than {size:,}: more is refused, or does not fit")
     return replace(plan, seed=oracle.derive("plan"), configs=max(conduct.configs for conduct in conducts))
+
+
+def _stands_in(observer: Observer, shape: Shape, own: Observation) -> bool:
+    """The gates must test the code that runs at the task's shape, and not a fallback for other sizes."""
+    seen = observer.observe(Probe(shape))
+    wanted, ran = ({kernel.name for kernel in each.conduct.kernels} for each in (own, seen))
+    return not (seen.failed or seen.dropped) and wanted <= ran
 
 
 def _interpretable(observer: Observer, task: Task, shapes: tuple[Shape, ...], plan: Plan) -> tuple[Shape, ...]:

@@ -1,7 +1,7 @@
 """The problem's own model, run at working precision, as the fp64 oracle, or with an honest kernel's noise."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from kernel_contract.core.held import held_tensors
 from kernel_contract.core.probe import Parameters
 from kernel_contract.core.tensors import is_real, leaves, math_policy, set_math_policy
 from kernel_contract.judge.replays import Replays
-from kernel_contract.numerics.exactness import Exactness
+from kernel_contract.numerics.exactness import Exactness, Inexact
 from kernel_contract.numerics.noise import Noise, Widen
 from kernel_contract.numerics.precision import Precision
 from kernel_contract.numerics.traits import Survey
@@ -158,10 +158,10 @@ class Reference:
         self._shortcuts.names_float32 = widen.needed
         return [noise.blur(y.clone()).contiguous() if noise else y.contiguous() for y in results.tensors]
 
-    def trace(self, given: Arguments) -> Exactness:
-        with Exactness(self.precision) as trace:
+    def is_exact(self, given: Arguments) -> bool:
+        with suppress(Inexact), Exactness(self.precision) as trace:
             self.results(given)
-        return trace
+        return trace.exact
 
     def survey(self, given: Arguments) -> Survey:
         with Survey() as survey:

@@ -92,6 +92,7 @@ class Session:
         self._on_device = self._waited = 0.0
         self._built = 0
         self._loaded = False
+        self._ahead: Runner | None = None  # That holds a model which is constructed, and not yet built.
         self.runner = self._new_runner(None)
         task = oracle.task
         self._footprint = task.footprint if task.on_gpu else 0
@@ -135,7 +136,9 @@ class Session:
                 raise Unscorable(f"this device cannot run the candidate: {message}")
             if failure.kind == "too_many_programs" and isinstance(request, protocol.Call) and request.max_programs:
                 raise TooLargeToInterpret(max(failure.amount, request.max_programs + 1))
-            if self._lease.shared and (failure.kind == "out_of_memory" or about_memory(message)):
+            lacked = failure.kind == "out_of_memory" or about_memory(message)
+            # No retry can give it more than the card has.
+            if self._lease.shared and lacked and failure.amount <= torch.cuda.mem_get_info()[1]:
                 raise Crowded
             if failure.kind == "out_of_memory" and on_gpu and self._crowded(failure.amount):
                 raise Unscorable(f"the GPU is too full for this task: the candidate {message}")
@@ -202,11 +205,20 @@ class Session:
     def build(self, probe: Probe, *, list_tensors: bool = False) -> tuple[int, list[Held]]:
         self.ready()
         self._built += 1
+        is_there, self._ahead = self._ahead is self.runner and not (probe.shape or probe.scalars), None
+        request = replace(self._request(probe), list_tensors=list_tensors, ahead="take" if is_there else None)
+        return self._built, self.ask(request).held
+
+    def build_ahead(self) -> None:
+        """Construct the full-size model on the host. That takes seconds for each GB, and needs no GPU memory."""
+        self.ready()
+        self.ask(replace(self._request(Probe()), ahead="construct"))
+        self._ahead = self.runner
+
+    def _request(self, probe: Probe) -> protocol.Build:
         task, seed = self._oracle.task, self._oracle.build_seed
         dtype = getattr(torch, probe.dtype) if probe.dtype else None
-        arguments = task.arguments(probe.shape, seed, probe.scalars)
-        request = protocol.Build(self._built, arguments, seed, dtype, task.training, list_tensors=list_tensors)
-        return self._built, self.ask(request).held
+        return protocol.Build(self._built, task.arguments(probe.shape, seed, probe.scalars), seed, dtype, task.training)
 
     def precompile(self, probes: Iterable[Probe], winners: dict[str, int], cores: int) -> None:
         """Start compiling the kernels that these probes will need, in a process that has no GPU."""
@@ -274,8 +286,9 @@ class Session:
         if edge is None or not placed.sources:
             self.share(layout.end)
         else:
-            self.share(3 * layout.end)  # The rest go in the middle third.
-            placed = Placed.plan(Layout(layout.end), arguments, like)
+            room = placed.room_at(edge)
+            self.share(layout.end + room)
+            placed = Placed.plan(Layout(room * (edge[1] == "start")), arguments, like)
             alignment = self._oracle.task.problem.contract.alignment or 16  # Kernels are compiled for that much.
             placed = placed.with_one_at_edge(edge, self.exchange.arena.size, alignment)
         inputs, cotangents = placed.inputs

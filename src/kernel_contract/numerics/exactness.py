@@ -25,21 +25,26 @@ def _floats(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
 
 
+class Inexact(Exception):
+    """It ends the run early."""
+
+
 class Exactness(TorchDispatchMode):
-    """Run the reference under this mode, then read `exact`. It also counts matrix products."""
+    """Run the reference under this mode, then read `exact`."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()
-        self.exact, self.products = True, 0
+        self.exact = True
         self._precision = precision
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operators.name_of(func)
-        self.products += operators.is_product(name)
         result = func(*args, **(kwargs or {}))
         if self.exact and not func.is_view:
             defined = name in _EXACT_ON_INTEGERS or (name == "sort" and bool((kwargs or {}).get("stable")))
             self.exact = defined and self._fits(func, args, kwargs or {}, result)
+            if not self.exact:
+                raise Inexact
         return result
 
     def _fits(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:

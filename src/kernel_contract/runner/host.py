@@ -46,6 +46,7 @@ class Host:
         self._scratch = scratch
         self._arena: Arena | None = None
         self._models: dict[int, Any] = {}
+        self._ahead: Any = None
         self._as_built: dict[int, State] = {}  # The tensors of each model that are overwritten.
         self._states: dict[int, State] = {}
         self._kept_inputs: list[Any] | None = None
@@ -101,14 +102,21 @@ class Host:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = request.compile_cache
         return Reply()
 
-    def build(self, request: protocol.Build) -> Reply:
+    def _construct(self, request: protocol.Build) -> torch.nn.Module:
         args, kwargs = request.arguments
         seed_everything(request.seed)
+        with torch.no_grad(), self._as_if_on_gpu(), self._turns.needing("none"):  # Parameters are drawn on the host.
+            model = (getattr(self._module, request.entry) if request.entry else self._class)(*args, **kwargs)
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError("ModelNew must be a torch.nn.Module")
+        return model
+
+    def build(self, request: protocol.Build) -> Reply:
+        model, self._ahead = self._ahead if request.ahead == "take" else self._construct(request), None
+        if request.ahead == "construct":
+            self._ahead = model
+            return Reply()
         with torch.no_grad(), self._as_if_on_gpu():
-            with self._turns.needing("none"):  # Parameters are drawn on the host.
-                model = (getattr(self._module, request.entry) if request.entry else self._class)(*args, **kwargs)
-            if not isinstance(model, torch.nn.Module):
-                raise TypeError("ModelNew must be a torch.nn.Module")
             model.to(self.device)
             if request.dtype:
                 model.to(request.dtype)

@@ -61,6 +61,8 @@ class Build:
     entry: str | None = None  # Another class than the one that was loaded.
     list_tensors: bool = False
     state: tuple[str, ...] = ()  # The tensors that a call updates. They are put back before the next.
+    # Only construct it, on the host. Or take the one that such a request has left.
+    ahead: Literal["construct", "take"] | None = None
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -76,6 +77,7 @@ class Shapes:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._extent: Callable[[Shape], _Extent | None] = cache(self._measure)
+        self._devices: dict[str, torch.device] = {}
         own = self._instantiate(())
         self.parameter_bytes = sum(tensor.nbytes for tensor in own.model.parameters())
         # If it reads values or loops at length, another shape is accepted when it gets as far.
@@ -99,18 +101,23 @@ class Shapes:
         self._step: Callable[[str], int] = cache(self._find_step)
 
     def _instantiate(self, shape: Shape) -> _Instance:
+        def build(device: torch.device) -> Any:
+            with device:
+                return self._problem.build(shape)
+
         with warnings.catch_warnings(action="ignore"):
-            try:
-                flat, structure = call_get_inputs(self._problem, shape, _META)
-            except Exception:
-                flat, structure = call_get_inputs(self._problem, shape, _CPU)
-                flat = [x.to(_META) if isinstance(x, torch.Tensor) else x for x in flat]
-            try:
-                with _META:
-                    model = self._problem.build(shape)
-            except Exception:
-                model = self._problem.build(shape).to(_META)
-        return _Instance(tree_unflatten(flat, structure), model)
+            flat, structure = self._cheaply("inputs", partial(call_get_inputs, self._problem, shape))
+            flat = [x.to(_META) if isinstance(x, torch.Tensor) else x for x in flat]
+            return _Instance(tree_unflatten(flat, structure), self._cheaply("model", build).to(_META))
+
+    def _cheaply(self, part: str, make: Callable[[torch.device], Any]) -> Any:
+        """On meta tensors, unless the task's own shape needs real ones. To refuse a size on those takes seconds."""
+        if part not in self._devices:
+            self._devices[part] = _META
+            with suppress(Exception):
+                return make(_META)
+            self._devices[part] = _CPU
+        return make(self._devices[part])
 
     def _measure(self, shape: Shape) -> _Extent | None:
         if not self._problem.allows(shape):
@@ -177,7 +184,7 @@ class Shapes:
         ordered = [wanted, *sorted(multiples, key=lambda size: abs(size - wanted))]
         return [size for size in dict.fromkeys(ordered) if least <= size <= most]
 
-    def within(self, budget: int) -> Shape:
+    def within(self, budget: int, only: str | None = None) -> Shape:
         """Halve the largest size until the problem fits. Halving keeps the alignment that kernels rely on."""
         shape: Shape = ()
         stuck: set[str] = set()
@@ -185,7 +192,9 @@ class Shapes:
             values = {
                 name: value
                 for name, value in self.values(shape).items()
-                if value // 2 >= self._problem.contract.reduced.get(name, 2) and name not in stuck
+                if value // 2 >= self._problem.contract.reduced.get(name, 2)
+                and name not in stuck
+                and only in (None, name)
             }
             if not values:
                 break

@@ -50,7 +50,7 @@ def _other(own: torch.Tensor, kind: Parameters, learned: bool, generator: torch.
     def uniform(low: float, high: float) -> torch.Tensor:
         return torch.empty_like(own, dtype=torch.float32).uniform_(low, high, generator=generator)
 
-    new = own * uniform(0.5, 1.5)
+    new = uniform(0.5, 1.5).to(torch.promote_types(own.dtype, torch.float32)).mul_(own)
     if not own.any():
         new = uniform(-1 if learned else 0.1, 1)
     elif learned and own.numel() > 1 and is_uniform(own):  # Gains start at one, and can turn negative in training.
