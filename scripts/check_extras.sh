@@ -5,6 +5,7 @@
 #   scripts/check_extras.sh [vllm] [verl] [verifiers]   all three by default
 #
 # ENVS=FOLDER keeps the environments, as FOLDER/env-NAME, for the next time.
+# PYTHON=PATH names the interpreter. verl needs one below 3.13.
 # VLLM=REQUIREMENT names a build of vLLM. The official one needs a GPU, so without one it must name a CPU build.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -18,6 +19,7 @@ check() {
     vllm) wanted=(--editable ".[openai]" "${VLLM:-vllm>=0.23}") tests=(tests/test_agents.py) ;;
     verl | verifiers)
       wanted=(--editable ".[$name]")
+      if [ "$name" = verifiers ]; then wanted+=(uv); fi  # Its harness would otherwise install one for the user.
       mapfile -t tests < <(grep -oE "^def test_${name}_\w+" tests/test_*.py | sed 's/:def /::/')
       ;;
     *) echo "usage: $0 [vllm] [verl] [verifiers]" >&2; exit 2 ;;

@@ -2,24 +2,77 @@
 
 import asyncio
 import json
+import os
+import re
+import shutil
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow.parquet
 import pytest
 import torch
+from endpoint import fails, scripted
 from sources import RELU, elementwise, problem
 
+from kernel_contract import KernelContractEnv
 from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.jobs import Verify
+from kernel_contract.env.episode import Rules
+from kernel_contract.trainers.rollout import Rollout
 from kernel_contract.trainers.trl import ContractReward
 from kernel_contract.trainers.verl import compute_score
 
-WRONG, BROKEN = elementwise("x"), "def broken(:\n"
+WRONG, BROKEN, RIGHT = elementwise("x"), "def broken(:\n", elementwise()
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
+CHAT = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}{{ '<assistant>' * add_generation_prompt }}"
+)
+MANUAL = (Path(__file__).parents[1] / "docs/training.md").read_text()
 
 
 @pytest.fixture(autouse=True)
 def fresh_shared_verifiers(monkeypatch):
     monkeypatch.setattr("kernel_contract.trainers.judging._shared", {})
+
+
+@pytest.fixture
+def asked(borrowed, monkeypatch):
+    """The seed and thread of each judging. The reply "hopeless" is never scored, and "flaky" on its third try."""
+    call, seen = borrowed.run, []
+
+    def run(job):
+        if isinstance(job, Verify):
+            seen.append(SimpleNamespace(reply=job.reply, seed=job.seed, thread=threading.current_thread()))
+            if job.reply == "hopeless" or (job.reply == "flaky" and sum(each.reply == "flaky" for each in seen) < 3):
+                raise Unscorable("injected")
+        return call(job)
+
+    monkeypatch.setattr(borrowed, "run", run)
+    return seen
+
+
+@pytest.fixture
+def own_prompt(write, tmp_path):
+    """Flags for a system prompt and one example."""
+    (tmp_path / "system.txt").write_text("Be brief.")
+    (tmp_path / "shots.json").write_text(json.dumps([{"task": write(problem("x * 2")), "completion": "A shot."}]))
+    return ["--system-prompt", tmp_path / "system.txt", "--examples", tmp_path / "shots.json"]
+
+
+def played(task, replies, **rules):
+    """The environment's feedback and reward for each reply, and its best reward."""
+    with KernelContractEnv([task], **rules) as env:
+        env.reset(seed=0)
+        steps = [env.step(reply) for reply in replies]
+    return [step[0] for step in steps], [step[1] for step in steps], steps[-1][4]["best_reward"]
+
+
+def without_numbers(text):
+    """They vary with the seed."""
+    return re.sub(r"-?\d[\d.,e+-]*", "", text)
 
 
 def tokenizer_of(*words):
@@ -73,6 +126,20 @@ def test_an_unscored_sample_is_retried_and_then_masked(borrowed, monkeypatch):
     assert scored[0]["fails_CMP-01"] == 1 and borrowed.judged.count(WRONG) == 2
 
 
+def test_a_rollout_retries_off_the_event_loop_and_is_paid_its_best_unless_unscored(asked, relu):
+    async def play(*replies):
+        rollout = await Rollout.start({}, relu, Rules(3))
+        for reply in replies:
+            assert not rollout.over
+            await rollout.step(reply)
+        return rollout.over, rollout.verdict.reward
+
+    assert asyncio.run(play("flaky", WRONG, BROKEN)) == (True, 0.1)
+    with pytest.warns(UserWarning, match="injected"):
+        assert asyncio.run(play(WRONG, "hopeless")) == (True, None)
+    assert len({each.seed for each in asked}) == 1 and threading.main_thread() not in {each.thread for each in asked}
+
+
 def test_grpo_takes_steps_evaluates_and_resumes(borrowed, relu, write, tmp_path):
     pytest.importorskip("trl")
     import train_grpo
@@ -123,6 +190,105 @@ def test_verl_loads_the_dataset_and_the_hook_and_calls_it(kcontract, relu, tmp_p
     assert (wrong["reward_score"], right["reward_extra_info"]["acc"]) == (0.05, 1)
 
 
+@pytest.fixture
+def verl_rollouts(kcontract, relu, own_prompt, tmp_path, monkeypatch):
+    """Runs verl's own worker on the manual's recipes, with a rollout for each list of replies. A token is a byte."""
+    verl = pytest.importorskip("verl")
+    import tokenizers
+    import transformers
+    import yaml
+    from hydra import compose, initialize_config_module
+    from verl.experimental.agent_loop import AgentLoopWorker
+    from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
+    from verl.workers.rollout.replica import TokenOutput
+
+    monkeypatch.chdir(tmp_path)
+    kcontract("export", relu, "--trainer", "verl", "--out", "train.parquet", *own_prompt)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    by_byte = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
+    by_byte.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    by_byte.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=by_byte, eos_token="<end>", pad_token="<end>", chat_template=CHAT
+    )
+    tokenizer.save_pretrained("model")
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained("model")
+    section = MANUAL[MANUAL.index("## verl") : MANUAL.index("## verifiers")]
+    flags = re.findall(r"(?<= )\+?[a-z_]+(?:\.\w+)+=[^\s`]+", section)
+    (loop,) = yaml.safe_load(re.search(r"```yaml\n(.*?)```", section, re.DOTALL)[1])
+
+    def run(*scripts, limit=8192, logprobs=True, **options):
+        Path("loop.yaml").write_text(json.dumps([loop | {"verifier": {}} | options]))
+        ours = ["actor_rollout_ref.model.path=model", f"actor_rollout_ref.rollout.calculate_log_probs={logprobs}"]
+        ours += ["data.max_prompt_length=16384", f"data.max_response_length={limit}", f"+data.cache_dir={tmp_path}"]
+        with initialize_config_module("verl.trainer.config", version_base=None):
+            config = compose("ppo_trainer", [*flags, *ours])
+        unused, prompts = list(scripts), {}
+
+        async def generate(request_id, *, prompt_ids, sampling_params):
+            script, seen = prompts.get(request_id) or prompts.setdefault(request_id, (unused.pop(0), []))
+            ids = tokenizer.encode(f"{script[len(seen)]}<end>")[: sampling_params["max_tokens"]]
+            seen.append(tokenizer.decode(prompt_ids))
+            weights = dict.fromkeys(("min_global_steps", "max_global_steps"), len(seen))
+            return TokenOutput(token_ids=ids, log_probs=[-1.0] * len(ids) if logprobs else None, extra_fields=weights)
+
+        async def roll():
+            row = RLHFDataset("train.parquet", tokenizer, config.data)[0]
+            batch = verl.DataProto.from_single_dict(collate_fn([row] * len(scripts)))
+            return await AgentLoopWorker(config, SimpleNamespace(generate=generate)).generate_sequences(batch)
+
+        batch = asyncio.run(roll())
+        texts = [tokenizer.decode(ids) for ids in batch.batch["responses"]]
+        rows = []
+        for script, seen in prompts.values():  # Rollouts reach the model in any order.
+            (row,) = [batch[n] for n, text in enumerate(texts) if text.startswith(f"{script[0]}<end>"[:limit])]
+            learnt = tokenizer.decode(row.batch["responses"][row.batch["response_mask"].bool()])
+            reward = row.batch["rm_scores"].sum().item()
+            rows.append(
+                SimpleNamespace(**row.batch, info=row.non_tensor_batch, seen=seen, learnt=learnt, reward=reward)
+            )
+        return rows, batch
+
+    return run
+
+
+def test_verl_plays_episodes_and_learns_only_from_scored_replies(verl_rollouts, asked, relu):
+    from verl.trainer.ppo.metric_utils import process_validation_metrics
+
+    scripts = [WRONG, BROKEN, RIGHT], [BROKEN, WRONG, BROKEN, BROKEN], ["No code.", "hopeless"]
+    with pytest.warns(UserWarning, match="injected"):
+        (repaired, stuck, unscored), batch = verl_rollouts(*scripts)
+    assert len({each.seed for each in asked}) == 1 and threading.main_thread() not in {each.thread for each in asked}
+    for rollout, replies in zip((repaired, stuck), scripts, strict=False):
+        feedback, _, best = played(relu, replies, max_turns=4)
+        assert rollout.reward == pytest.approx(best) and rollout.learnt == "".join(f"{r}<end>" for r in replies)
+        assert torch.equal(rollout.rollout_log_probs, -rollout.response_mask.float())
+        turns = "".join(f"{r}<end><user>{f}<end><assistant>" for r, f in zip(replies[:-1], feedback, strict=False))
+        assert without_numbers(rollout.seen[-1]) == without_numbers(rollout.seen[0] + turns)
+    assert repaired.reward > stuck.reward > 0 and (unscored.learnt, unscored.info["scored"]) == ("", 0)
+    assert re.fullmatch(
+        r"<system>Be brief.<end><user>.*<assistant>A shot.<end><user>.*<assistant>", stuck.seen[0], re.S
+    )
+    assert (repaired.info["min_global_steps"], repaired.info["max_global_steps"]) == (1, 3)
+
+    reported = {name: list(batch.non_tensor_batch[name]) for name in batch.meta_info["reward_extra_keys"]}
+    metrics = process_validation_metrics(["test"] * 3, ["a", "b", "c"], reported)["test"]
+    names = "turn1/fails_CMP-01", "turn3/acc", "turn4/acc", "turns"
+    assert [metrics[name]["mean@1"] for name in names] == pytest.approx([1 / 3, 1 / 2, 0, 3])
+
+
+def test_verl_goes_on_after_a_pass_and_stops_when_tokens_run_out(verl_rollouts, relu):
+    rules = {"max_turns": 2, "stop_on_pass": False}
+    (rollout,), _ = verl_rollouts([RIGHT, WRONG], logprobs=False, **rules)
+    assert rollout.reward == pytest.approx(played(relu, [RIGHT, WRONG], **rules)[2])
+    assert "Now make it faster" in rollout.seen[1] and (rollout.info["acc"], rollout.info["turn2/acc"]) == (1, 0)
+
+    (rollout,), _ = verl_rollouts([WRONG, RIGHT], limit=len(WRONG) + 9, verifier={"reward": {"wrong": 0.05}})
+    assert (rollout.reward, rollout.learnt) == (pytest.approx(0.05), f"{WRONG}<end>")
+    (rollout,), _ = verl_rollouts([BROKEN, RIGHT], limit=200)
+    assert rollout.reward == 0 and rollout.info["turns"] == 2 and rollout.response_mask[-1] == 1
+
+
 def test_verifiers_loads_the_taskset_and_scores_with_it(kcontract, relu, tmp_path):
     vf = pytest.importorskip("verifiers.v1")
     from verifiers.v1.errors import TaskError
@@ -144,3 +310,81 @@ def test_verifiers_loads_the_taskset_and_scores_with_it(kcontract, relu, tmp_pat
     assert (score(task).reward, score(task).metrics["gate_failure/CMP-01"]) == (0.1, 1)
     with pytest.raises(TaskError, match="unscored"), pytest.warns(UserWarning):
         score(broken)
+
+
+@pytest.fixture
+def vf_eval(kcontract, relu, own_prompt, tmp_path, monkeypatch):
+    """Runs the library's own command and harness, with a rollout for each list of replies."""
+    pytest.importorskip("verifiers.v1")
+    from verifiers.v1.cli.eval import main
+
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    if not shutil.which("uv"):
+        pytest.skip("the harness would download uv")
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
+    monkeypatch.setattr(sys, "argv", ["vf-eval"])
+    monkeypatch.setattr(main, "install_interrupt", lambda: None)
+    episodes, run_eval = [], main.run_eval
+
+    async def keep(config):
+        episodes[:] = await run_eval(config)
+        return []
+
+    monkeypatch.setattr(main, "run_eval", keep)
+    kcontract("export", relu, "--trainer", "verifiers", "--out", tmp_path / "train.jsonl", *own_prompt)
+
+    def run(*scripts, flags=()):
+        replies = iter([reply for script in scripts for reply in script])
+
+        def streamed(request):
+            if not isinstance(reply := next(replies), str):
+                return reply
+            choice = {"index": 0, "finish_reason": "stop", "delta": {"role": "assistant", "content": reply}}
+            chunk = {"id": "1", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": [choice]}
+            return 200, f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode()
+
+        with scripted(streamed) as (url, requests):
+            ours = f"kernel-contract-taskset --env.taskset.dataset {tmp_path}/train.jsonl -o {tmp_path} --no-rich"
+            ours += f" --env.agent.runtime.type subprocess -r {len(scripts)} -c 1 --no-push"
+            ours += f" --model m --client.base-url {url} --client.api-key-var NO_KEY"
+            main.main([*ours.split(), *flags])
+        return [trace for episode in episodes for trace in episode.traces], [each["messages"] for each in requests]
+
+    return run
+
+
+def test_verifiers_plays_episodes_and_masks_an_unscored_one(vf_eval, asked, relu, tmp_path):
+    from verifiers.v1.utils import loaders
+
+    scripts = [WRONG, BROKEN, RIGHT], [BROKEN, WRONG, BROKEN, BROKEN], [WRONG, "hopeless"]
+    with pytest.warns(UserWarning, match="injected"):
+        (repaired, stuck, unscored), sent = vf_eval(*scripts, flags=["--env.taskset.task.max-turns", "4"])
+    assert len({each.seed for each in asked}) == 1 and threading.main_thread() not in {each.thread for each in asked}
+    assert [message["role"] for message in sent[0]] == ["system", "user", "assistant", "user"]
+    assert (sent[0][0]["content"], sent[0][2]["content"]) == ("Be brief.", "A shot.") and sent[2][:4] == sent[0]
+    for trace, replies in zip((repaired, stuck), scripts, strict=False):
+        feedback, rewards, best = played(relu, replies, max_turns=4)
+        assert trace.ok and trace.reward == best and trace.num_branches == 1
+        assert [trace.metrics[f"turn{n + 1}/reward_mean"] for n in range(len(replies))] == rewards
+        assert [node.message.content for node in trace.nodes if node.sampled] == replies
+        told = [message.content for message in trace.messages[5::2]]
+        assert list(map(without_numbers, told)) == list(map(without_numbers, feedback[:-1]))
+    assert (repaired.metrics["turn1/gate_failure/CMP-01"], repaired.metrics["outcome/pass"]) == (1, 1)
+    assert unscored.rewards == {"contract": None} and "unscored" in unscored.last_error.message
+
+    name, stored = "kernel-contract-taskset", stuck.model_copy(update={"rewards": {}})
+    config = loaders.taskset_config_type(name)(id=name, dataset=tmp_path / "train.jsonl", task={"max_turns": 4})
+    asyncio.run(next(iter(loaders.load_taskset(config))).score(stored))
+    assert stored.reward == stuck.reward == 0.1
+
+
+def test_verifiers_plays_one_turn_by_default_and_can_go_on_after_a_pass(vf_eval, relu):
+    (single,), sent = vf_eval([WRONG])
+    assert (single.reward, len(sent), len(sent[0])) == (0.1, 1, 4) and "turn1/outcome/wrong" not in single.metrics
+
+    flags = ["--env.taskset.task.max-turns", "2", "--env.taskset.task.stop-on-pass", "false"]
+    scripts = [RIGHT, WRONG], [WRONG, fails(400, "This model's maximum context length is 9")], [WRONG, fails(403)]
+    (faster, too_long, refused), sent = vf_eval(*scripts, flags=flags)
+    assert faster.reward == played(relu, [RIGHT, WRONG], max_turns=2, stop_on_pass=False)[2]
+    assert "Now make it faster" in sent[1][-1]["content"] and faster.metrics["turn2/outcome/wrong"] == 1
+    assert (too_long.ok, too_long.reward, refused.ok, refused.rewards) == (True, 0.1, False, {})

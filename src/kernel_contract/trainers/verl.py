@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from kernel_contract.core.candidate import as_candidate, as_problem
-from kernel_contract.core.verdict import GATE_TITLES
+from kernel_contract.core.verdict import GATE_TITLES, Verdict
 from kernel_contract.trainers.judging import judge, shared_verifier
 
 __all__ = ["compute_score"]
@@ -16,8 +16,8 @@ _recent = deque[tuple[int, float]](maxlen=1024)  # A hash of the task, and the r
 _lock = threading.Lock()
 
 
-def _plain(value: Any) -> Any:
-    return {name: _plain(item) for name, item in value.items()} if isinstance(value, Mapping) else value
+def plain(value: Any) -> Any:
+    return {name: plain(item) for name, item in value.items()} if isinstance(value, Mapping) else value
 
 
 def compute_score(
@@ -25,21 +25,28 @@ def compute_score(
 ) -> dict[str, float]:
     """`ground_truth` is a task's source, id or path. `reward_kwargs` go to a Verifier, or with `url` a RemoteVerifier.
 
-    verl cannot mask a sample. An unscored one gets `scored` = 0 and the mean of the task's recent rewards, so that its
-    advantage is about zero.
+    A reward function cannot mask a sample. An unscored one gets `scored` = 0 and the mean of the task's recent rewards,
+    so that its advantage is about zero.
     """
-    verifier = shared_verifier({name: _plain(value) for name, value in options.items() if name not in _FROM_VERL})
+    verifier = shared_verifier({name: plain(value) for name, value in options.items() if name not in _FROM_VERL})
     entry_point = (extra_info or {}).get("entry_point") or "Model"
     task = as_problem(ground_truth, entry_point)
     (verdict,) = judge(verifier, [task], [as_candidate(solution_str, entry_point)])
+    return result(task, verdict)
+
+
+def result(task: str, verdict: Verdict) -> dict[str, float]:
     with _lock:
         if (score := verdict.reward) is None:
             same_task = [reward for key, reward in _recent if key == hash(task)]
             score = fmean(same_task or [reward for _, reward in _recent] or [0.0])
         else:
             _recent.append((hash(task), score))
+    return {"score": score, **figures(verdict)}
+
+
+def figures(verdict: Verdict) -> dict[str, float]:
     return {
-        "score": score,
         "scored": float(verdict.reward is not None),
         "acc": float(verdict.outcome == "pass"),
         "loose_pass": float(bool(verdict.loose_pass)),
