@@ -19,7 +19,6 @@ check() {
     vllm) wanted=(--editable ".[openai]" "${VLLM:-vllm>=0.23}") tests=(tests/test_agents.py) ;;
     verl | verifiers)
       wanted=(--editable ".[$name]")
-      if [ "$name" = verifiers ]; then wanted+=(uv); fi  # Its harness would otherwise install one for the user.
       mapfile -t tests < <(grep -oE "^def test_${name}_\w+" tests/test_*.py | sed 's/:def /::/')
       ;;
     *) echo "usage: $0 [vllm] [verl] [verifiers]" >&2; exit 2 ;;

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from sources import problem
 
 from kernel_contract.core.probe import Poison, Probe
-from kernel_contract.judge import honest
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
@@ -119,15 +118,6 @@ def test_the_sign_of_an_infinity_is_open_where_rounding_decides_it():
         got = case.expected[0].clone()
         got[row, column] *= -1
         assert (case.compare([got]) is None) == open_sign
-
-
-def test_a_large_result_that_is_far_off_is_spared_most_noisy_runs(monkeypatch):
-    runs, noisy = [], honest.HonestRuns.noisy
-    monkeypatch.setattr(honest.HonestRuns, "noisy", lambda *args, **kw: runs.append(1) or noisy(*args, **kw))
-    monkeypatch.setattr(honest, "_LARGE", 500)
-    case = case_of("x.exp()")
-    assert case.compare([case.expected[0] * 2]) and len(runs) == 3
-    assert case.compare([case.expected[0] * 1.01]) and len(runs) == 13
 
 
 @QUICK

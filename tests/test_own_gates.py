@@ -52,6 +52,12 @@ class Told(Gate):
                 return f"its least is {float(trial.outputs(x * 0 - 3)[0].min())}"
             case "crashes":
                 return trial.mismatch(x[:1])
+            case "strided":
+                return trial.mismatch(x[:, ::2])
+            case "nan":
+                return trial.mismatch(x.masked_fill(x > 0.9, float("nan")))
+            case "fine":
+                return None
             case "refused":
                 return trial.mismatch(x, x)
             case "raises":
@@ -80,6 +86,44 @@ def test_a_fault_is_charged_to_whoever_made_it(narrow, word, outcome, status, re
     gate = verdict.gates.get("TOLD")
     assert (verdict.outcome, gate and gate.status) == (outcome, status)
     assert reason in (gate or verdict).reason
+
+
+def test_a_gates_inputs_keep_their_strides_and_their_nan(narrow):
+    for word, faulty in (
+        ("nan", elementwise("tl.maximum(x, 0.0)")),
+        ("strided", elementwise().replace(".contiguous()", "")),
+    ):
+        assert [narrow.verify(RELU, f"{code}# {word}").outcome for code in (elementwise(), faulty)] == [
+            "pass",
+            "violation",
+        ]
+
+
+def test_a_pass_is_judged_again_with_another_comment(narrow, relu):
+    env = KernelContractEnv([relu], verifier=narrow, max_turns=2, stop_on_pass=False)
+    env.reset(seed=0)
+    assert [env.step(f"{elementwise()}# {word}")[4]["outcome"] for word in ("fine", "outputs")] == ["pass", "violation"]
+
+
+def test_a_gate_that_is_kept_has_all_its_probes(verifier):
+    task = problem("x.relu()", top='rows, cols = 8, 512\ncontract = {"backward": True}')
+    wrong_at_zero = f"""{elementwise()}
+class Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return Plain()(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * (ctx.saved_tensors[0] >= 0)
+
+Plain = ModelNew
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return Relu.apply(x)
+"""
+    assert list(verifier.desk.judge(task, wrong_at_zero, 1, ("CMP-02",)).verdict.failures) == ["CMP-02"]
 
 
 def test_the_prompt_has_the_terms_that_are_checked_and_the_feedback_has_the_gate(narrow, relu):
@@ -133,7 +177,11 @@ def test_any_function_is_a_reward(borrowed, kcontract, relu, tmp_path):
     (file := tmp_path / "pay.py").write_text("def pay(verdict):\n    return -len(verdict.outcome)\n")
     rows = write_rows(tmp_path / "rows.jsonl", [{"task": relu, "completion": "no code"}])
     kcontract("score", rows, "--out", tmp_path / "a", "--reward", f"{file}:pay")
-    kcontract("reweight", tmp_path / "a", "--out", tmp_path / "b")
+    reweight = "reweight", tmp_path / "a", "--out", tmp_path / "b"
+    assert "has a function as its reward" in kcontract(*reweight, status=2).stderr
+    file.write_text("def pay(verdict):\n    return 1 / 0\n")
+    assert "raised ZeroDivisionError" in kcontract(*reweight, "--reward", f"{file}:pay", status=2).stderr
+    kcontract(*reweight, "--reward", "{}")
     assert [next(read_run(tmp_path / name)).reward for name in "ab"] == [-5, 0]
     refusal = kcontract("leaderboard", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "board", status=2)
     assert "differ in their reward" in refusal.stderr

@@ -21,7 +21,9 @@ def test_a_template_a_system_prompt_and_examples(verifier, relu, write):
     assert BRACES.strip() in prompt["content"] and text.startswith("Be brief.") and text.endswith(prompt["content"])
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")]
+)
 def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
     (tmp_path / "relu.py").write_text(RELU)
     row = {"task": "relu.py", "completion": "voilà\n"}

@@ -182,6 +182,12 @@ def test_huge_inputs_meet_a_mask_that_leaves_one_element_in_each_row(mask):
 
 
 def test_a_size_that_the_constructor_refuses_is_never_tried_on_real_weights():
-    init = "if torch.empty(1).device.type != 'meta':\n    raise SystemExit\nself.norm = torch.nn.GroupNorm(8, *sizes)"
+    init = "if not torch.empty(1).is_meta:\n    raise KeyboardInterrupt\nself.norm = torch.nn.GroupNorm(8, *sizes)"
     shapes = Shapes(Problem("p.py", problem("self.norm(x)", init=init, init_args="cols")))
     assert shapes.elements((("cols", 12),)) is None and shapes.elements((("cols", 16),))
+
+
+def test_a_constructor_may_read_a_value_or_exit_at_other_sizes_alone():
+    init = "if sizes[0] == 7:\n    raise SystemExit\nif sizes[0] != 512:\n    torch.ones(1).item()"
+    shapes = Shapes(Problem("p.py", problem("x", init=init, init_args="cols")))
+    assert "cols" in shapes.sizes and shapes.elements((("cols", 7),)) is None

@@ -159,6 +159,6 @@ def test_our_own_failure_costs_no_check_and_no_submission(untimed, monkeypatch):
         patch.setattr(untimed.desk.pool, "run", lambda job: (_ for _ in ()).throw(Unscorable("injected")))
         assert attempt.check("a", profiled=False).endswith("Checks left: 1.")
         assert attempt.submit("a").endswith("Not submitted.")
-    assert attempt.submit("a").endswith("\nSubmitted.") and attempt.finish().reward == 0
+    assert attempt.finish().reward is None and attempt.check("b", profiled=False) and attempt.finish().reward == 0
     with pytest.raises(Misuse, match="has its submission"):
         attempt.check("a", profiled=False)

@@ -46,7 +46,7 @@ def export(
                 split=split or "train",
                 level=level,
                 family=family,
-                prompting=Prompting(prompt_template, system_prompt, examples or ()),
+                prompting=Prompting(prompt_template, system_prompt, examples),
             )
         except ValueError as error:
             fail(str(error))

@@ -35,7 +35,7 @@ def mcp(
 
     ids = options.task_ids([*(tasks or ()), *(more_tasks or ())], split)
     with clear_errors(), new_verifier(**options.resumed(out, judging), jobs=jobs) as verifier:
-        prompting = Prompting(prompt_template, system_prompt, examples or ())
+        prompting = Prompting(prompt_template, system_prompt, examples)
         course = Course(model, ids, {"command": "mcp"}, budget=budget, prompting=prompting, seed=seed)
         with open_stage(course, out, verifier) as stage:
             mcp_server.serve(stage)

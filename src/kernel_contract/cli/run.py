@@ -74,7 +74,7 @@ def run(
         fail("with --tools only the submission pays, and ends the episode; leave out --pay and --no-stop-on-pass")
     rules = Rules(turns or (budget + _TURNS_BESIDE_CHECKS if tools else 1), stop_on_pass, cast(best.Pay, pay.value))
     with clear_errors():
-        prompting = Prompting(prompt_template, system_prompt, examples or ())
+        prompting = Prompting(prompt_template, system_prompt, examples)
     fields = _json_object(extra)
     if agent != Kind.replay and not find_spec(agent.value):
         fail(f"{agent.value} is not installed; it comes with the extra named {agent.value}")

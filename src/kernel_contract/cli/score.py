@@ -83,12 +83,14 @@ def replay(
 def reweight(
     folder: RunFolder,
     out: Annotated[Path, typer.Option(help="A new folder.")],
-    reward: Weights = "{}",
+    reward: Weights = "",
     reward_version: Annotated[
         int | None, typer.Option(min=1, max=2, show_default="the run's", help=options.VERSION_HELP)
     ] = None,
 ) -> None:
     """Copy a run with other reward weights, or under another reward version. It needs no GPU."""
     with clear_errors():
-        reweighting.reweight(Run(folder), options.read_reward(reward), out, reward_version)
+        if not reward and (manifest := Run(folder).manifest) and "reward" in manifest.custom:
+            fail(f"{folder} has a function as its reward; give --reward FILE:NAME, or '{{}}' for the default weights")
+        reweighting.reweight(Run(folder), options.read_reward(reward or "{}"), out, reward_version)
     typer.echo(f"Wrote {out}")

@@ -3,6 +3,8 @@
 import inspect
 import os
 import runpy
+import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,8 @@ def resolve(given: Any, what: str) -> tuple[Any, str]:
     if not path or not name.isidentifier():
         raise BadOption(f"{what} must be given as FILE:NAME, and is {os.fspath(given)}")
     try:
-        text, defined = Path(path).read_bytes(), runpy.run_path(path)
+        with redirect_stdout(sys.stderr):  # That may be MCP's, or hold JSON.
+            text, defined = Path(path).read_bytes(), runpy.run_path(path)
     except (Exception, SystemExit) as error:
         raise BadOption(f"{what} cannot be loaded from {path}: {describe(error)}") from None
     if name not in defined:

@@ -82,10 +82,10 @@ class Plan:
         """Probes on which a read outside an input faults, used or not. Without a GPU every access is checked."""
         for index in range(min(len(self.inputs) + bool(base.backward), _MAX_EDGES) if self.on_gpu else 0):
             yield base.but(shape=self.small, edge=(index, "start"))
-            # Alignment leaves a few bytes after an odd size, and a round size may fill its blocks, so try both.
-            yield from (
-                base.but(shape=shape, edge=(index, "end")) for shape in (self.small, self.battery, *self.longer)
-            )
+            # Alignment leaves a few bytes after an odd size, and a round size may fill its blocks. The first guided
+            # size does neither, but a backward would be compiled for it alone.
+            shapes = (self.small, self.battery, *self.longer, *self.guided[: not base.backward])
+            yield from (base.but(shape=shape, edge=(index, "end")) for shape in shapes)
 
 
 LEAST_RANK: dict[Layout, int] = {"transposed": 2, "channels_last": 3, "padded": 2, "sliced": 1, "offset": 1}

@@ -11,7 +11,6 @@ from kernel_contract.tasks.catalog import TaskLike
 from kernel_contract.verifier.public import Verifier
 
 Call = Literal["check", "submission"]
-_RETRIES = 2
 
 
 class Misuse(Exception):
@@ -59,7 +58,7 @@ class Attempt:
             self._refuse_if_over(code)
             if not self.calls_left:
                 raise Misuse("no checks are left for this task; call submit_kernel")
-            number = len(self.checks.verdicts) + 1
+            number, self.submission = len(self.checks.verdicts) + 1, None  # It goes on after one that is unscored.
             if (verdict := self._book.recall("check", number)) is None:
                 verdict = self.checks.judge(code)
                 if verdict.reward is not None:
@@ -73,9 +72,7 @@ class Attempt:
             self._refuse_if_over(code)
             self._submissions += 1
             if (verdict := self._book.recall("submission", self._submissions)) is None:
-                verdict = self._final.judge(code)
-                for _ in range(_RETRIES):
-                    verdict = self._final.judge(code) if verdict.reward is None else verdict
+                verdict = self._final.judge(code, insist=True)
                 self._book.keep("submission", self._submissions, code, verdict)
             self.submission = self._final.take(code, verdict).verdict
             return f"{_told(verdict, profiled=False)}\n{'Submitted' if self.over else 'Not submitted'}."

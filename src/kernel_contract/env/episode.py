@@ -8,10 +8,12 @@ from typing import NamedTuple, get_args
 from kernel_contract.core.best import Best, Pay
 from kernel_contract.core.candidate import extract, parse
 from kernel_contract.core.errors import Refused
-from kernel_contract.core.verdict import Verdict
+from kernel_contract.core.verdict import GATE_TITLES, Verdict
 from kernel_contract.env.feedback import feedback
 from kernel_contract.tasks.catalog import TaskLike
 from kernel_contract.verifier.public import Verifier
+
+RETRIES = 2
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,22 @@ class Episode:
     def over(self) -> bool:
         return bool(self.verdicts) and self.rules.end(self.verdicts[-1].outcome, len(self.verdicts))
 
-    def judge(self, reply: str) -> Verdict:
-        """A kernel that has passed is not timed again."""
-        known = self._passes.get(_code(reply)) if self._passes and isinstance(reply, str) else None
-        return known or self._verifier.verify(self.task, reply, seed=self._seed)
+    def judge(self, reply: str, *, insist: bool = False) -> Verdict:
+        """A kernel that has passed is not timed again. With `insist`, one that is unscored gets more chances."""
+        forms = (reply, _code(reply)) if self._passes and isinstance(reply, str) else ()
+        known = next((self._passes[form] for form in forms if form in self._passes), None)
+        verdict = known or self._verifier.verify(self.task, reply, seed=self._seed)
+        for _ in range(RETRIES * insist):
+            verdict = self.judge(reply) if verdict.reward is None else verdict
+        return verdict
 
     def take(self, reply: str, verdict: Verdict) -> Step:
         """Count a verdict, be it new or stored."""
         paid = self.best.take(verdict, self.rules.pay)
         if paid is not None:
             self.verdicts.append(verdict)
-        if verdict.outcome == "pass":
-            self._passes.setdefault(_code(reply), verdict)
+        if verdict.outcome == "pass":  # A user's own gate may read its comments.
+            self._passes.setdefault(reply if verdict.gates.keys() - GATE_TITLES else _code(reply), verdict)
         if verdict is self.best.verdict:
             self.best_reply = reply
         text = feedback(verdict)
@@ -68,8 +74,8 @@ class Episode:
             text += "\nNow make it faster. The whole contract must still hold."
         return Step(verdict, paid, text, self.over or paid is None)
 
-    def step(self, reply: str) -> Step:
-        return self.take(reply, self.judge(reply))
+    def step(self, reply: str, *, insist: bool = False) -> Step:
+        return self.take(reply, self.judge(reply, insist=insist))
 
 
 def _code(reply: str) -> str:

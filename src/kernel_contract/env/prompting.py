@@ -21,6 +21,7 @@ from kernel_contract.verifier.public import Verifier
 Text = str | os.PathLike[str]  # A path is read.
 Examples = Text | Iterable[Mapping[str, Any] | tuple[TaskLike, str]]
 _VARIABLES = ("default", "language", "source", "answer", "own_work", "inputs", "contract")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _JINJA = sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined)
 
 
@@ -31,11 +32,11 @@ class _Example(BaseModel):
 
 class Prompting:
     def __init__(
-        self, prompt_template: Text | None = None, system_prompt: Text | None = None, examples: Examples = ()
+        self, prompt_template: Text | None = None, system_prompt: Text | None = None, examples: Examples | None = None
     ) -> None:
         self._template = None if prompt_template is None else _template(prompt_template)
         self._system = _read(system_prompt).strip() if isinstance(system_prompt, os.PathLike) else system_prompt
-        self._examples = _examples(examples)
+        self._examples = _examples(examples or ())
 
     @property
     def custom(self) -> dict[str, str]:
@@ -68,7 +69,7 @@ def as_text(messages: list[dict[str, str]]) -> str:
 
 def _read(path: Text) -> str:
     try:
-        decoded = charset_normalizer.from_bytes(Path(path).read_bytes()).best()
+        decoded = charset_normalizer.from_bytes(Path(path).read_bytes(), cp_isolation=_ENCODINGS).best()
     except OSError as error:
         raise BadOption(f"{os.fspath(path)} cannot be read: {error.strerror}") from None
     if decoded is None:
@@ -111,7 +112,8 @@ def _rows(path: Path) -> list[Any]:
     text = _read(path)
     try:
         if path.suffix == ".jsonl":
-            return [json.loads(line) for line in text.split("\n") if line.strip()]
+            lines = enumerate(text.split("\n"))  # Padded, so that an error names the file's line.
+            return [json.loads("\n" * number + line) for number, line in lines if line.strip()]
         rows = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
     except (ValueError, yaml.YAMLError) as error:
         raise BadOption(f"{path} is malformed: {describe(error, 200)}") from None

@@ -2,7 +2,7 @@
 
 The comparison does the least work that settles it. Results within a few roundings of the reference's pass at once.
 Otherwise the oracle runs, then one noisy run after another. Each can only widen the tolerance, so stopping at the
-first that is enough gives the same answer as doing them all. A large result that is far off is rejected after a few.
+first that is enough gives the same answer as doing them all.
 """
 
 from collections.abc import Callable
@@ -153,8 +153,6 @@ class Case:
                 found, version = Deviation.measure(got, centre), honest.version
             if (excess := tolerance.excess(found)) is None:
                 return None
-            if honest.rules_out(place, found):
-                break
         assert excess
         return self._explain(place, got, worst_element(got, centre, excess), excess.ratio)
 

@@ -43,8 +43,7 @@ class Gating:
         self.notes: list[str] = []
         self._observer, self._names, self._paper = observer, names, paper
         # For each failed gate, the fields of a probe that its failure needs. Later probes go without them.
-        # They also go without all that a gate which is left out is about.
-        self._broken = defaultdict(set, {gate: {*gate.factors, "values"} for gate in GATES if gate.name not in chosen})
+        self._broken: dict[Gate, set[str]] = defaultdict(set)
         self._refuses = False
 
     @property
@@ -52,8 +51,7 @@ class Gating:
         return [name for name, result in self.results.items() if result.status == "fail"]
 
     def fixed_probes(self, plan: Plan) -> Iterator[Probe]:
-        asked = (gate for gate in self._gates if not gate.not_applicable(plan))
-        return (self._without_known_faults(probe, plan) for gate in asked for probe in gate.probes(plan))
+        return (probe for gate in self._gates if not gate.not_applicable(plan) for probe in gate.probes(plan))
 
     def run(self, plan: Plan, *, thorough: bool) -> None:
         """Unless `thorough`, the first failure is the last."""
@@ -62,6 +60,8 @@ class Gating:
                 self._run_gate(gate, plan)
             if self.failed and not thorough:
                 break
+        # A gate's own probes need what they hold. These go without all that a gate which is left out is about.
+        self._broken.update({gate: {*gate.factors, "values"} for gate in GATES if gate not in self._gates})
         for probe in crossed(plan):
             if self._refuses or not self._gates or (self.failed and not thorough):
                 break
@@ -122,10 +122,12 @@ class Gating:
 
     def _charge(self, seen: Observation, asker: Gate | None, plan: Plan) -> Gate:
         probe = seen.probe
-        suspects = (gate for gate in (asker, *IN_ORDER_OF_BLAME) if gate and gate in self._gates)
+        suspects = (*([asker] if asker else []), *IN_ORDER_OF_BLAME)
         about = (gate for gate in suspects if gate.subject(probe, plan) and not gate.not_applicable(plan))
         gate = next(about, asker or self._gates[0])
         self._broken[gate] |= gate.subject(probe, plan).keys()
+        if gate not in self._gates:
+            return gate
         if gate.name not in self.failed:
             shown = self._at_small_shape(seen, plan)
             self.results[gate.name] = failure(shown, self._names, gate.advise(shown, plan))

@@ -15,7 +15,6 @@ from kernel_contract.tasks.task import Task
 
 _NOISY_RUNS, _NOISY_RUNS_IF_LARGE = 12, 6
 _LARGE = 1 << 24
-_HOPELESS = 32  # Times the allowed error.
 
 
 def tight_tolerance(task: Task, probe: Probe, reference: Reference) -> Tolerance:
@@ -98,12 +97,6 @@ class HonestRuns:
             del results, honest
             self._done += 1
             yield
-
-    def rules_out(self, place: int, found: Deviation) -> bool:
-        """Whether to spare the runs that are left. Among millions of random values, no close call changes so many."""
-        probe, paired = self._probe, self._done >= len(self._first_kinds) + 2
-        costly = probe.values in ("own", "signed") and (self._task.shapes.elements(probe.shape) or 0) > _LARGE
-        return costly and paired and found.far and self.tolerances[place].overall(found) > _HOPELESS
 
     def _widen(self, place: int, honest: torch.Tensor, *, random: bool) -> None:
         centre = self.centres[place]

@@ -109,10 +109,11 @@ class Observer:
             with self._oracle.as_dropped(probe):
                 case = self._oracle.draw(probe, instead=inputs)
                 count = len(case.results.outputs)
-            called = self._call(probe, case, self.models.ready(probe))
+            called = self._call(probe, case, model := self.models.ready(probe))
             outputs[:] = [y.clone() for y in called.outputs[:count]]
-            mismatch = structure_fault(called, case) or (case.compare(called.outputs) if compare else None)
-            return Observation(probe, case.summary, mismatch=mismatch)
+            if compare:
+                return self._compared(probe, case, model, called)
+            return Observation(probe, case.summary, mismatch=structure_fault(called, case))
 
         return self._attempt(probe, run), outputs
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kernel_contract.core.calls import Script
 from kernel_contract.core.errors import about_memory, describe
 from kernel_contract.core.held import Part
 from kernel_contract.core.probe import Probe, Scalars, Shape
-from kernel_contract.core.tensors import leaves
+from kernel_contract.core.tensors import is_real, leaves
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.reference import Arguments, Reference, Shortcuts
 from kernel_contract.numerics.precision import MULTIPLE, Precision
@@ -28,6 +29,13 @@ class Dropped(Exception):
 
 class Vacuous(Dropped):
     """The reference's result holds nothing to judge."""
+
+
+def _finite(inputs: list[Any], value: float) -> list[Any]:
+    def finite(x: torch.Tensor) -> torch.Tensor:
+        return x.nan_to_num(value, abs(value), -abs(value)) if is_real(x) else x
+
+    return list(tree_map_only(torch.Tensor, finite, inputs))
 
 
 class Oracle:
@@ -123,7 +131,10 @@ class Oracle:
         reference, seed = self.reference(probe), self.derive(probe.shape, probe.values, probe.trial)
 
         def arguments(instead_of_poison: float | None = None) -> Arguments:
-            inputs = self.task.inputs.draw(probe, seed, instead_of_poison) if instead is None else instead
+            if instead is None:
+                inputs = self.task.inputs.draw(probe, seed, instead_of_poison)
+            else:
+                inputs = instead if instead_of_poison is None else _finite(instead, instead_of_poison)
             given = Arguments(inputs, [], self.script(probe), probe.parameters)
             if not (probe.backward or self.task.training_step):
                 return given

@@ -42,8 +42,8 @@ def plan_for(
         first = next(iter(task.shapes.sizes), None)
         fewer = task.shapes.within(budget, only=first) if elements > _WORTH_ANOTHER_TRY and not full else full
         battery = fewer if fewer != full and _stands_in(observer, fewer, own) else full
-        size = "at full size" if battery == full else f"with only {first} reduced"
-        notes.append(f"all gates ran {size}: the reduced size fails, or runs other kernels")
+        where = "at full size" if battery == full else f"with only {first} reduced"
+        notes.append(f"all gates ran {where}: the reduced size fails, or runs other kernels")
         plan = replace(plan, battery=battery, guided=(plan.battery,))
     conducts = [own.conduct]
     if plan.backward:  # Its kernels have configs and grids of their own.

@@ -156,16 +156,13 @@ class Tolerance:
         low, high = min(self._random_runs, default=0.0), max(self._random_runs, default=0.0)
         return 1.0 if high == 0 else high / max(low, high / _MAX_SPREAD)
 
-    def overall(self, found: Deviation) -> float:
-        """Its root mean square over what is allowed."""
-        return found.rms / (self._rms * self._spread + self._relative_floor * found.rms_scale + self._absolute_floor)
-
     def excess(self, found: Deviation) -> Excess | None:
         """The worst place, or None if all is within bounds."""
         by_scale = (found.scale * self._relative_peak).nan_to_num_(self._peak, self._peak)
         honest = by_scale.clamp_(self._peak * _TIGHTEST_TILE, self._peak) * (_PEAK_MARGIN * self._spread)
         ratio, tile = (found.peak / (honest + self._relative_floor * found.scale + self._absolute_floor)).max(0)
-        if (worst := max(float(ratio), self.overall(found))) > 1:
+        overall = found.rms / (self._rms * self._spread + self._relative_floor * found.rms_scale + self._absolute_floor)
+        if (worst := max(float(ratio), overall)) > 1:
             return Excess(worst, tile=int(tile))
         return self._excess_at_own_scale(found) if self._own_scale else None
 

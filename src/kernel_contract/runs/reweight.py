@@ -2,14 +2,14 @@
 
 import json
 import shutil
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 
 from kernel_contract.core.best import Best, Pay
 from kernel_contract.core.own_reward import OwnReward
 from kernel_contract.core.reward import Reward
-from kernel_contract.runs.folder import MANIFEST, VERDICTS, Run, read_records
+from kernel_contract.runs.folder import CHECKS, MANIFEST, VERDICTS, Run, read_records
 from kernel_contract.runs.journal import replace_file
 from kernel_contract.runs.records import Entry, RunError
 
@@ -25,11 +25,11 @@ def reweight(run: Run, reward: Reward | OwnReward, out: Path, version: int | Non
             "Score its samples again, or reweight the other runs with --reward-version 1"
         )
     changes = {"reward_version": version} if version else {}
-    bests, manifest = defaultdict[tuple[str, str | None], Best](Best), run.manifest
-    pay: Pay = manifest.episodes.get("pay", "own") if manifest else "own"
+    pay: Pay = manifest.episodes.get("pay", "own") if (manifest := run.manifest) else "own"
 
-    def lines() -> Iterator[bytes]:
-        for _, line, entry in read_records(Entry, run.path / VERDICTS):
+    def lines(name: str) -> Iterator[bytes]:
+        bests = defaultdict[tuple[str, str | None], Best](Best)
+        for _, line, entry in read_records(Entry, run.path / name):
             # From the raw line, which may hold fields of a newer release.
             fields = json.loads(line) | changes | {"reward": reward(entry.model_copy(update=changes))}
             if entry.best_reward is not None:
@@ -38,7 +38,10 @@ def reweight(run: Run, reward: Reward | OwnReward, out: Path, version: int | Non
                 fields |= {"paid": paid, "best_reward": best.reward}
             yield json.dumps(fields).encode() + b"\n"
 
-    skipped = shutil.ignore_patterns(VERDICTS, MANIFEST, "*.html", ".*")
+    names = [name for name in (CHECKS, VERDICTS) if (run.path / name).exists()]
+    for name in names * isinstance(reward, OwnReward):  # It may raise, and then nothing is to be written.
+        deque(lines(name), 0)
+    skipped = shutil.ignore_patterns(*names, MANIFEST, "*.html", ".*")
     shutil.copytree(run.path, out, ignore=skipped, dirs_exist_ok=True)
     if manifest:
         custom = {name: value for name, value in manifest.custom.items() if name != "reward"}
@@ -48,4 +51,5 @@ def reweight(run: Run, reward: Reward | OwnReward, out: Path, version: int | Non
         replace_file(
             out / MANIFEST, [manifest.model_copy(update=changes | own).model_dump_json(by_alias=True).encode()]
         )
-    replace_file(out / VERDICTS, lines())
+    for name in names:
+        replace_file(out / name, lines(name))

@@ -141,7 +141,7 @@ def without_split(source: str) -> str:
             spans = [(key, item) for key, item in pairs if isinstance(key, ast.Constant) and key.value == "split"]
             for first, last in [(node, node)] if isinstance(node, ast.keyword) and node.arg == "split" else spans:
                 source = _without_entry(source, first, last)
-    return source
+    return re.sub(r"""(?m)^contract\[["']split["']\] *=.*\n?""", "", source)
 
 
 def _without_entry(source: str, first: Any, last: Any) -> str:

@@ -4,7 +4,6 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -77,7 +76,7 @@ class Shapes:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._extent: Callable[[Shape], _Extent | None] = cache(self._measure)
-        self._devices: dict[str, torch.device] = {}
+        self._needs_values = False  # At its own shape.
         own = self._instantiate(())
         self.parameter_bytes = sum(tensor.nbytes for tensor in own.model.parameters())
         # If it reads values or loops at length, another shape is accepted when it gets as far.
@@ -89,7 +88,7 @@ class Shapes:
                 doubled = self._instantiate(((name, 2 * value),))
                 if name in problem.contract.fixed or problem.hidden_from_candidate(((name, 2 * value),)):
                     continue
-            except Exception:
+            except (Exception, SystemExit):
                 continue
             if doubled.input_shapes != own.input_shapes:
                 of_inputs[name] = value
@@ -106,25 +105,26 @@ class Shapes:
                 return self._problem.build(shape)
 
         with warnings.catch_warnings(action="ignore"):
-            flat, structure = self._cheaply("inputs", partial(call_get_inputs, self._problem, shape))
+            flat, structure = self._cheaply(partial(call_get_inputs, self._problem, shape), shape)
             flat = [x.to(_META) if isinstance(x, torch.Tensor) else x for x in flat]
-            return _Instance(tree_unflatten(flat, structure), self._cheaply("model", build).to(_META))
+            return _Instance(tree_unflatten(flat, structure), self._cheaply(build, shape).to(_META))
 
-    def _cheaply(self, part: str, make: Callable[[torch.device], Any]) -> Any:
-        """On meta tensors, unless the task's own shape needs real ones. To refuse a size on those takes seconds."""
-        if part not in self._devices:
-            self._devices[part] = _META
-            with suppress(Exception):
-                return make(_META)
-            self._devices[part] = _CPU
-        return make(self._devices[part])
+    def _cheaply(self, make: Callable[[torch.device], Any], shape: Shape) -> Any:
+        """On meta tensors, unless it may need real ones. To refuse a size on those takes seconds."""
+        try:
+            return make(_META)
+        except Exception as error:
+            self._needs_values |= not shape
+            if not (self._needs_values or isinstance(error, NotImplementedError) or "meta" in str(error).lower()):
+                raise
+        return make(_CPU)
 
     def _measure(self, shape: Shape) -> _Extent | None:
         if not self._problem.allows(shape):
             return None
         try:
             instance = self._instantiate(shape)
-        except Exception:
+        except (Exception, SystemExit):
             return None
         result, stop = instance.follow(_FIRST_OPERATIONS if self._stop == "too long" else _MAX_OPERATIONS)
         if stop not in (None, "too long", self._stop):

@@ -125,7 +125,7 @@ def train(options: argparse.Namespace) -> Any:
 
     gpus, prompting = (
         machine.gpus("auto"),
-        Prompting(options.prompt_template, options.system_prompt, options.examples or ()),
+        Prompting(options.prompt_template, options.system_prompt, options.examples),
     )
     if options.wandb:
         os.environ["WANDB_PROJECT"] = options.wandb

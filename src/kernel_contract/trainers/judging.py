@@ -4,16 +4,18 @@ import json
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kernel_contract.core.verdict import Verdict
+from kernel_contract.env.episode import RETRIES, Episode, Rules
 from kernel_contract.tasks.catalog import TaskLike
 from kernel_contract.verifier import machine
 from kernel_contract.verifier.parallel import in_order
 from kernel_contract.verifier.public import Verifier
 
-_RETRIES = 2
+waiting = ThreadPoolExecutor(256)  # For verdicts. An event loop has few threads, and its trainer needs them.
 _CACHED_VERDICTS = 4096
 _shared: dict[str, Verifier] = {}
 _lock = threading.Lock()
@@ -46,14 +48,14 @@ def judge(verifier: Verifier, tasks: Sequence[TaskLike], replies: Sequence[str])
     seeds = {task: verifier.desk.group_seed(task) for task in dict.fromkeys(tasks)}
 
     def verdict_of(pair: tuple[TaskLike, str]) -> Verdict:
-        for _ in range(1 + _RETRIES):
-            if (verdict := verifier.verify(*pair, seed=seeds[pair[0]])).reward is not None:
-                break
-        return verdict
+        return Episode(verifier, pair[0], seeds[pair[0]], Rules()).judge(pair[1], insist=True)
 
     distinct = list(dict.fromkeys(pairs := list(zip(tasks, replies, strict=True))))
     found = dict(zip(distinct, in_order(verdict_of, distinct, verifier.jobs), strict=True))
-    verdicts = [found[pair] for pair in pairs]
+    warn_of_unscored(found.values())
+    return [found[pair] for pair in pairs]
+
+
+def warn_of_unscored(verdicts: Iterable[Verdict]) -> None:
     for cause in {verdict.reason for verdict in verdicts if verdict.reward is None}:
-        warnings.warn(f"a sample is unscored after {_RETRIES} retries: {cause}", stacklevel=2)
-    return verdicts
+        warnings.warn(f"a sample is unscored after {RETRIES} retries: {cause}", stacklevel=3)

@@ -1,17 +1,12 @@
 """An Episode for a trainer's event loop: on its group's seed, judged in threads, with second chances if unscored."""
 
 import asyncio
-import warnings
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.env.episode import Episode, Rules, Step
 from kernel_contract.tasks.catalog import TaskLike
-from kernel_contract.trainers.judging import shared_verifier
-
-_RETRIES = 2
-_waiting = ThreadPoolExecutor(256)  # The event loop's own threads are few, and the trainer needs them.
+from kernel_contract.trainers.judging import shared_verifier, waiting, warn_of_unscored
 
 
 class Rollout:
@@ -27,7 +22,7 @@ class Rollout:
             verifier = shared_verifier(options)
             return Episode(verifier, task, verifier.desk.group_seed(task), rules)
 
-        return cls(await asyncio.wrap_future(_waiting.submit(episode)))
+        return cls(await asyncio.wrap_future(waiting.submit(episode)))
 
     @property
     def over(self) -> bool:
@@ -40,11 +35,7 @@ class Rollout:
         return best if best and last.paid is not None else last.verdict
 
     async def step(self, reply: str) -> Step:
-        for _ in range(1 + _RETRIES):  # An unscored step uses no turn.
-            step = await asyncio.wrap_future(_waiting.submit(self._episode.step, reply))
-            if step.paid is not None:
-                break
-        else:
-            warnings.warn(f"a sample is unscored after {_RETRIES} retries: {step.verdict.reason}", stacklevel=2)
+        step = await asyncio.wrap_future(waiting.submit(self._episode.step, reply, insist=True))
+        warn_of_unscored([step.verdict])
         self.steps.append(step)
         return step

@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,13 +12,12 @@ from kernel_contract.env.attempt import Attempt
 from kernel_contract.env.prompting import Prompting, as_text
 from kernel_contract.tracking.breakdown import breakdown
 from kernel_contract.tracking.wandb_log import WandbLog
-from kernel_contract.trainers.judging import judge, new_verifier, shared_verifier
+from kernel_contract.trainers.judging import judge, new_verifier, shared_verifier, waiting
 from kernel_contract.verifier.public import Verifier
 
 __all__ = ["ContractEnvironment", "ContractReward", "log_turns"]
 Result = TypeVar("Result")
 _NO_TASK = "every row needs a column named reference or task; kcontract export writes such rows"
-_waiting = ThreadPoolExecutor(256)  # An event loop has few threads of its own.
 
 
 def _text(completion: str | list[dict[str, Any]]) -> str:
@@ -98,8 +96,12 @@ class ContractEnvironment:
             raise ValueError(_NO_TASK)
         self.attempt = Attempt(self._verifier, task, self._verifier.desk.group_seed(task), self._budget)
         try:
-            has_prompt = row.get("prompt") and _text([{**row["prompt"][-1], "role": "assistant"}])
-            prompt = "" if has_prompt else as_text(Prompting().messages(self._verifier, task))
+            given = row.get("prompt") or ""
+            prompt = (
+                ""
+                if (given if isinstance(given, str) else given[-1]["content"])
+                else as_text(Prompting().messages(self._verifier, task))
+            )
         except Unscorable as cause:
             prompt = f"This task cannot be judged: {cause}"
         return f"{prompt}\n\n{self.attempt.instructions}"
@@ -136,7 +138,7 @@ class ContractEnvironment:
 
     async def _call(self, work: Callable[[], Result]) -> Result:
         try:
-            return await asyncio.get_running_loop().run_in_executor(_waiting, work)
+            return await asyncio.get_running_loop().run_in_executor(waiting, work)
         except BadOption as fault:  # TRL shows a tool's exception to the policy, and goes on.
             self._fault = fault
             raise
@@ -152,7 +154,7 @@ def log_turns(
     """For `reward_funcs`, beside a ContractEnvironment. It pays nothing, and logs the gate breakdown of each turn."""
     attempts = [each.attempt if isinstance(each, ContractEnvironment) else None for each in environments]
     # TRL asks the environments for their rewards one by one.
-    finals = list(_waiting.map(lambda attempt: attempt and attempt.finish(), attempts))
+    finals = list(waiting.map(lambda attempt: attempt and attempt.finish(), attempts))
     groups = defaultdict[str, list[Verdict]](list)
     for attempt, final, split in zip(attempts, finals, columns.get("split") or [None] * len(attempts), strict=True):
         if attempt and final:
