@@ -64,6 +64,27 @@ def test_grpo_takes_steps_on_episodes_with_tools(kcontract, relu, tmp_path):
     assert "was started with" in refusal.stderr
 
 
+def teach(model, tokenizer, tools, episodes, top=6, steps=40):
+    """Only its top layers learn, so those below run once."""
+    layers, lessons = model.model.layers, []
+    for said in episodes:
+        messages = [{"role": role, "content": text} for role, text in said]
+        ids = tokenizer.apply_chat_template(messages, tools=tools, return_tensors="pt")["input_ids"].to(model.device)
+        start = len(tokenizer.apply_chat_template(messages[:1], tools=tools)["input_ids"])
+        with torch.no_grad():
+            lessons.append((model.model(ids, output_hidden_states=True).hidden_states[-top - 1], ids[0, start + 1 :]))
+    model.requires_grad_(False)
+    model.model.layers = layers[-top:].requires_grad_(True)
+    optimiser = torch.optim.AdamW(model.model.layers.parameters(), lr=2e-3, betas=(0.8, 0.95))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, steps)
+    for _ in range(steps):
+        for hidden, wanted in lessons:
+            logits = model(inputs_embeds=hidden, use_cache=False, logits_to_keep=len(wanted) + 1).logits[0, :-1]
+            torch.nn.functional.cross_entropy(logits, wanted).backward()
+        optimiser.step(), schedule.step(), optimiser.zero_grad()
+    model.model.layers = layers
+
+
 @pytest.mark.slow
 def test_a_real_model_takes_steps_on_episodes_with_tools(kcontract, relu, tmp_path):
     """It is too small to call a tool unaided, so it is first taught one episode, with two endings."""
@@ -83,29 +104,12 @@ def test_a_real_model_takes_steps_on_episodes_with_tools(kcontract, relu, tmp_pa
     tools = [rollout.check_kernel, rollout.profile_kernel, rollout.submit_kernel]
     checked = rollout.attempt.check(short, profiled=False)
     opening = [("user", prompt), ("assistant", call("check_kernel", short)), ("tool", checked)]
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
-    optimiser = torch.optim.AdamW(model.model.layers[-10:].parameters(), lr=1e-3)
-    model.model.embed_tokens.requires_grad_(False), model.model.layers[:-10].requires_grad_(False)
-    for step in range(30):
-        for ending in (WRONG, BROKEN):
-            said = [
-                *opening,
-                ("assistant", call("submit_kernel", ending)),
-                ("tool", "Submitted."),
-                ("assistant", "Done."),
-            ]
-            messages = [{"role": role, "content": text} for role, text in said]
-            ids = tokenizer.apply_chat_template(messages, tools=tools, return_tensors="pt")["input_ids"].to(
-                model.device
-            )
-            start = len(tokenizer.apply_chat_template(messages[:1], tools=tools)["input_ids"])
-            logits = model(ids, logits_to_keep=ids.shape[1] - start).logits[0, :-1]
-            (torch.nn.functional.cross_entropy(logits, ids[0, start + 1 :], reduction="sum") / 100).backward()
-        optimiser.param_groups[0]["lr"] = 1e-3 * (1 - step / 30)
-        optimiser.step(), optimiser.zero_grad()
+    closing = [("tool", "Submitted."), ("assistant", "Done.")]
+    episodes = [[*opening, ("assistant", call("submit_kernel", ending)), *closing] for ending in (WRONG, BROKEN)]
+    teach(model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer, tools, episodes)
     model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
 
-    steps = trained(kcontract, tmp_path, relu, "--budget", 2, "--generations", 6, "--max-tokens", 600)
+    steps = trained(kcontract, tmp_path, relu, "--budget", 2, "--generations", 4, "--max-tokens", 600)
     assert all(step["contract/train/turn1/outcome/error"] > 0 and step["tools/call_frequency"] > 1 for step in steps)
     assert any(step["contract/train/gate_failure/CMP-01"] > 0 for step in steps)
 
