@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kernel_contract.core.reward import Reward
     from kernel_contract.core.verdict import Verdict
     from kernel_contract.env.contract_env import KernelContractEnv
+    from kernel_contract.env.curriculum import Curriculum
     from kernel_contract.env.wandb_wrapper import LogToWandb
     from kernel_contract.functions.public import assert_contract, check_function, counterexample_tensors
     from kernel_contract.runs.folder import read_run
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Curriculum",
     "Gate",
     "KernelContractEnv",
     "LogToWandb",
@@ -38,6 +40,7 @@ __all__ = [
 
 # Resolved on first use: runners import this package too, and must not carry the judge's code in memory.
 _HOMES = {
+    "Curriculum": "env.curriculum",
     "Gate": "core.own_gate",
     "KernelContractEnv": "env.contract_env",
     "LogToWandb": "env.wandb_wrapper",

@@ -1,5 +1,6 @@
 """What `gymnasium.make_vec` builds by default."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,5 +11,15 @@ from kernel_contract.env.contract_env import KernelContractEnv
 
 def make_vector_env(num_envs: int, *, asynchronous: bool = False, **options: Any) -> VectorEnv[Any, Any, Any]:
     """Resets in the step that ends an episode. Gymnasium's default would throw the next reply away unjudged."""
+    makers: list[Callable[[], KernelContractEnv]] = [partial(KernelContractEnv, **options)] * num_envs
+    if options.get("curriculum"):
+        if asynchronous:
+            raise ValueError(
+                "asynchronous members are processes, which cannot share a curriculum; "
+                "leave asynchronous out, or step environments that share one Curriculum from threads"
+            )
+        first = KernelContractEnv(**options)
+        shared = options | dict.fromkeys(("tasks", "split", "level", "family")) | {"curriculum": first.curriculum}
+        makers = [lambda: first, *[partial(KernelContractEnv, **shared)] * (num_envs - 1)]
     kind = AsyncVectorEnv if asynchronous else SyncVectorEnv
-    return kind([partial(KernelContractEnv, **options)] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+    return kind(makers, autoreset_mode=AutoresetMode.SAME_STEP)

@@ -6,11 +6,13 @@ The policy takes the first GPU, or one for each rank under torchrun. The judges 
 import argparse
 import json
 import os
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kernel_contract.core.errors import BadOption
+from kernel_contract.env.curriculum import Curriculum
 from kernel_contract.env.prompting import Prompting
 from kernel_contract.tasks.catalog import list_tasks
 from kernel_contract.tracking.wandb_log import WandbLog
@@ -29,6 +31,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", default="Qwen/Qwen2.5-Coder-7B-Instruct", help="a hub id or a folder")
     parser.add_argument("--out", type=Path, required=True, help="for checkpoints. The same command resumes")
     parser.add_argument("--tasks", nargs="+", help="ids, files, folders or packages. Their train split is used")
+    parser.add_argument("--curriculum", action="store_true", help="prefer tasks whose groups get mixed rewards")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--generations", type=int, default=8, help="samples for each prompt")
     parser.add_argument("--prompts", type=int, default=4, help="for each step and rank")
@@ -123,6 +126,8 @@ def train(options: argparse.Namespace) -> Any:
     from transformers.trainer_utils import get_last_checkpoint
     from trl import GRPOConfig, GRPOTrainer
 
+    from kernel_contract.trainers.trl_curriculum import FILE, CurriculumTrainer
+
     gpus, prompting = (
         machine.gpus("auto"),
         Prompting(options.prompt_template, options.system_prompt, options.examples),
@@ -133,7 +138,8 @@ def train(options: argparse.Namespace) -> Any:
     with new_verifier(**judges(options, gpus), **{name: x for name, x in own.items() if x}) as verifier:
         _record(options, verifier.desk.custom | prompting.custom)
         try:
-            rows = dataset.training_rows(verifier, "trl", options.tasks, prompting=prompting)
+            curriculum = Curriculum(list_tasks(options.tasks, split="train")) if options.curriculum else None
+            rows = [] if curriculum else dataset.training_rows(verifier, "trl", options.tasks, prompting=prompting)
             held_out = list_tasks(options.eval_tasks, split=["test", "gold"]) if options.eval_every else []
             evaluation = dataset.rows(verifier, "trl", held_out, prompting)
         except ValueError as error:
@@ -143,14 +149,21 @@ def train(options: argparse.Namespace) -> Any:
         lora = LoraConfig(
             r=options.lora_rank, lora_alpha=2 * options.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
         )
-        trainer = GRPOTrainer(
+        if curriculum:
+            new_trainer = partial(CurriculumTrainer, curriculum=curriculum, verifier=verifier, prompting=prompting)
+        else:
+            rows *= -(-options.prompts * config.world_size // len(rows))
+            new_trainer = partial(GRPOTrainer, train_dataset=Dataset.from_list(rows))
+        trainer = new_trainer(
             model=options.model,
             args=config,
-            train_dataset=Dataset.from_list(rows * -(-options.prompts * config.world_size // len(rows))),
             eval_dataset=Dataset.from_list(evaluation) if held_out else None,
             peft_config=lora if options.lora_rank else None,
             **_rewarding(verifier, options.budget),
         )
-        trainer.train(resume_from_checkpoint=get_last_checkpoint(str(options.out)) if options.out.is_dir() else None)
+        last = get_last_checkpoint(str(options.out)) if options.out.is_dir() else None
+        if last and not curriculum and Path(last, FILE).exists():
+            warnings.warn(f"{last} has a curriculum, which is dropped without --curriculum", stacklevel=2)
+        trainer.train(resume_from_checkpoint=last)
         trainer.save_model()
     return trainer
