@@ -365,3 +365,70 @@ def test_a_group_that_spans_two_ranks_has_one_task_and_all_its_rewards(tmp_path)
         for n, task in enumerate(tasks):
             expected.setdefault(task, []).append(10 * int(task) + n // 6)
     assert saved(tmp_path, 2) == expected and len(expected) > 3
+
+
+def test_verl_draws_records_and_resumes(tmp_path, monkeypatch):
+    """verl's own loader, buffer and rollout records. A dict stands in for its queue, which needs Ray."""
+    pytest.importorskip("verl")
+    import datasets
+    import transfer_queue
+    from hydra import compose, initialize_config_module
+    from verl.experimental.agent_loop import AgentLoopOutput
+    from verl.trainer.ppo.v1 import PPOTrainerSync
+    from verl.utils.tensordict_utils import list_of_dict_to_tensordict
+
+    rewards = {"mixed": [0, 1, 0, 1], "flat": [1] * 4, "unscored": [0.3, 0.5, 0.7, 0.9]}
+    prompt = [{"role": "user", "content": "?"}]
+    rows = [{"prompt": prompt, "extra_info": {"task": task, "split": "train", "family": task}} for task in rewards]
+    for name in ("train", "test"):
+        datasets.Dataset.from_list(rows).to_parquet(tmp_path / f"{name}.parquet")
+    module, sampler = "pkg://kernel_contract.trainers.verl_curriculum", "trainer.v1.sampler.custom_sampler"
+    flags = [
+        f"data.custom_cls.path={module}",
+        "data.custom_cls.name=CurriculumDataset",
+        "data.dataloader_num_workers=0",
+    ]
+    flags += [f"{sampler}.path={module}", f"{sampler}.name=CurriculumBuffer", "data.train_batch_size=1"]
+    flags += [f"data.train_files={tmp_path}/train.parquet", f"data.val_files={tmp_path}/test.parquet"]
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose("ppo_trainer", [*flags, f"+data.cache_dir={tmp_path}"])
+
+    tags, fields = {}, {}
+
+    def get(keys, partition_id, select_fields):
+        return list_of_dict_to_tensordict([fields[key] for key in keys]).select(*select_fields)
+
+    monkeypatch.setattr(transfer_queue, "kv_list", lambda: {"train": tags})
+    monkeypatch.setattr(transfer_queue, "kv_clear", lambda partition_id, keys: tags.clear())
+    monkeypatch.setattr(transfer_queue, "kv_batch_get", get)
+
+    def new_trainer():
+        trainer = object.__new__(PPOTrainerSync)
+        vars(trainer).update(config=config, tokenizer=tokenizer_of(), processor=None, global_steps=1)
+        trainer.trainer_mode, trainer.parameter_sync_step = "sync", 1
+        trainer.replay_buffer = trainer._build_replay_buffer()
+        trainer._init_dataloader()
+        return trainer
+
+    def step(trainer):
+        batch = trainer._next_train_batch()
+        group, about = batch["uid"][0], batch["extra_info"][0]
+        tags[group] = {"is_prompt": True, "status": "finished", "global_steps": 1}
+        for n, reward in enumerate(rewards[about["task"]]):
+            extra = {"reward_extra_info": {"scored": float(about["task"] != "unscored")}}
+            tokens = {"prompt_ids": [1], "response_ids": [1] * (n + 1), "response_mask": [1] * (n + 1)}
+            output = AgentLoopOutput(**tokens, reward_score=reward, metrics={}, extra_fields=extra)
+            tags[f"{group}_{n}_0"], fields[f"{group}_{n}_0"] = {}, output.as_dict() | {"extra_info": about}
+        _, metrics = trainer.replay_buffer.sample(global_steps=1, partition_id="train", batch_size=1)
+        assert metrics["curriculum/mixed_groups"] == metrics["curriculum/draws/mixed"] == (about["task"] == "mixed")
+        return about["task"]
+
+    first = new_trainer()
+    assert [step(first) for _ in range(60)].count("mixed") > 40
+    torch.save(first.train_dataloader.state_dict(), tmp_path / "data.pt")
+    later = [step(first) for _ in range(40)]
+    resumed = new_trainer()
+    resumed.train_dataloader.load_state_dict(torch.load(tmp_path / "data.pt", weights_only=False))
+    assert [step(resumed) for _ in range(40)] == later
+    assert resumed.train_dataset.state_dict() == first.train_dataset.state_dict()
+    assert sorted(row["task"] for batch in resumed.val_dataloader for row in batch["extra_info"]) == sorted(rewards)

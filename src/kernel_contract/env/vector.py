@@ -19,7 +19,7 @@ def make_vector_env(num_envs: int, *, asynchronous: bool = False, **options: Any
                 "leave asynchronous out, or step environments that share one Curriculum from threads"
             )
         first = KernelContractEnv(**options)
-        shared = options | dict.fromkeys(("tasks", "split", "level", "family")) | {"curriculum": first.curriculum}
-        makers = [lambda: first, *[partial(KernelContractEnv, **shared)] * (num_envs - 1)]
+        options.update(tasks=None, split=None, level=None, family=None, curriculum=first.curriculum)
+        makers = [lambda: first, *[partial(KernelContractEnv, **options)] * (num_envs - 1)]
     kind = AsyncVectorEnv if asynchronous else SyncVectorEnv
     return kind(makers, autoreset_mode=AutoresetMode.SAME_STEP)

@@ -43,7 +43,7 @@ def drawn_rows(
         for task, made in zip(tasks, in_order(row_or_fault, tasks, verifier.jobs), strict=True):
             if isinstance(made, str):
                 warnings.warn(fault := made, stacklevel=2)
-                curriculum.record(task.id, [None] * 16)
+                curriculum.record(task.id, [None] * 16)  # Enough to make it flat at once.
             else:
                 rows.append(made)
         if len(rows) == count:
@@ -54,6 +54,6 @@ def drawn_rows(
 def learn(curriculum: Curriculum, groups: Sequence[tuple[dict[str, Any], Sequence[float | None]]]) -> dict[str, float]:
     """Record each group, given as its row and its rewards. Gives the same figures for every batch."""
     mixed = [curriculum.record(row["task"], rewards) for row, rewards in groups]
-    draws = Counter(row["family"] or None for row, _ in groups)
+    draws = Counter(row.get("family") or None for row, _ in groups)
     shares = {f"curriculum/draws/{family or 'none'}": draws[family] / len(groups) for family in curriculum.families}
     return {"curriculum/mixed_groups": fmean(mixed), **shares}
