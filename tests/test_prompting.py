@@ -6,7 +6,8 @@ from sources import RELU, problem
 
 from kernel_contract import KernelContractEnv, list_tasks
 from kernel_contract.env.prompting import Prompting
-from kernel_contract.tasks.catalog import declared_contract, read_task, without_split
+from kernel_contract.tasks.catalog import read_task
+from kernel_contract.tasks.declared import declared, without_split
 
 TEMPLATE = "Écris un noyau pour:\n{{ source }}\n{{ contract }}\n"
 BRACES = problem("x.relu()", top="rows, cols = 8, 512  # {{ contract }} {inputs}")

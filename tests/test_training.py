@@ -80,7 +80,7 @@ def teach(model, tokenizer, tools, episodes, top=6, steps=40):
     for _ in range(steps):
         for hidden, wanted in lessons:
             logits = model(inputs_embeds=hidden, use_cache=False, logits_to_keep=len(wanted) + 1).logits[0, :-1]
-            torch.nn.functional.cross_entropy(logits, wanted).backward()
+            torch.nn.functional.cross_entropy(logits, wanted, reduction="sum").backward()  # So both are as likely.
         optimiser.step(), schedule.step(), optimiser.zero_grad()
     model.model.layers = layers
 

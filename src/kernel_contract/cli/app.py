@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernel_contract.cli import demonstration, export, mcp, reports, run, score, serve, tasks, train
+from kernel_contract.cli import demonstration, export, generate, mcp, reports, run, score, serve, tasks, train
 from kernel_contract.cli.display import new_console
 from kernel_contract.cli.options import (
     AsJson,
@@ -90,6 +90,7 @@ def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
 for command in (
     tasks.tasks,
     tasks.check_task,
+    generate.generate,
     score.score,
     score.replay,
     score.reweight,

@@ -1,7 +1,7 @@
 """The built-in prompt: the task, and all that a candidate is held to."""
 
 from kernel_contract.core.brief import Brief
-from kernel_contract.tasks.catalog import without_split
+from kernel_contract.tasks.declared import without_split
 
 _LAYOUTS = {
     "transposed": "transposed",

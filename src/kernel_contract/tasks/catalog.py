@@ -6,18 +6,22 @@ import os
 import random
 import re
 import tokenize
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from kernel_contract.core.candidate import digest_of
-from kernel_contract.core.contract import Contract, Split, parse_contract
+from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
+from kernel_contract.tasks.declared import Declared, declared, declared_at_start
 from kernel_contract.tasks.formats import definitions
 from kernel_contract.tasks.formats.definition_source import as_source
+from kernel_contract.tasks.remembered import Remembered
 
 TaskLike = str | os.PathLike[str]
 Sources = TaskLike | Iterable[TaskLike] | None
@@ -88,15 +92,23 @@ def read_task(task: TaskLike) -> tuple[str, str]:
         raise Unscorable(f"the problem {task} is not Python source: {error}") from None
 
 
-def _task_files(folder: Path) -> list[str]:
-    def in_order(path: Path) -> list[str]:  # 2_a before 10_b.
-        return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
+def _task_files(folder: Path) -> list[tuple[str, bytes | None]]:
+    """Each with its text, unless it is a definition."""
 
-    defined = definitions.find(folder)
-    files = (path for path in folder.rglob("[!_.]*.py") if path.is_file() and path.parent not in defined)
-    # Candidates often carry a copy of get_inputs.
-    kept = (path for path in files if b"get_inputs" in (text := path.read_bytes()) and b"ModelNew" not in text)
-    return [str(path) for path in sorted([*kept, *defined], key=in_order)]
+    def in_order(found: tuple[str, bytes | None]) -> str:  # 2_a before 10_b.
+        return re.sub(r"\d+", lambda number: f"\0{number[0]:0>12}\0", found[0])
+
+    files = [(parent, name) for parent, _, names in os.walk(folder) for name in names if name[0] not in "_."]
+    defined = set(map(str, definitions.find(folder))) if any(name.endswith(".json") for _, name in files) else set()
+    found: list[tuple[str, bytes | None]] = [(path, None) for path in defined]
+    for parent, name in files:
+        path = f"{parent.rstrip('/')}/{name}".removeprefix("./")
+        if name.endswith(".py") and (parent.removeprefix("./") not in defined) and os.path.isfile(path):  # noqa: PTH113
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - a Path costs more than the read
+                text = file.read()
+            # Candidates often carry a copy of get_inputs.
+            found += [(path, text)] * (b"get_inputs" in text and b"ModelNew" not in text)
+    return sorted(found, key=in_order)
 
 
 def _package_folders(name: str) -> list[Path]:
@@ -107,11 +119,9 @@ def _package_folders(name: str) -> list[Path]:
     return list(map(Path, spec.submodule_search_locations or ())) if spec else []
 
 
-def expand(sources: Sources) -> Iterator[str]:
-    """Task ids. One that names nothing is passed on, so that whoever reads it reports the cause."""
-    if sources is None:
-        yield from built_in()
-        return
+def _found(sources: Sources) -> Iterator[tuple[str, list[tuple[str, bytes | None]]]]:
+    """Each source, and its tasks."""
+    sources = built_in() if sources is None else sources
     for given in [sources] if isinstance(sources, str | os.PathLike) else sources:
         source, folders = os.fspath(given), []
         if not locate(source).is_file():
@@ -121,76 +131,49 @@ def expand(sources: Sources) -> Iterator[str]:
             raise ValueError(
                 f"{source} holds no task: none of its .py files defines get_inputs, and it has no definition"
             )
-        yield from files or [source]
+        yield source, files or [(source, None)]
 
 
-def _contracts(tree: ast.Module) -> list[ast.expr]:
-    return [
-        node.value
-        for node in tree.body
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
-        if "contract" in map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target])
-    ]
+def expand(sources: Sources) -> Iterator[str]:
+    """Task ids. One that names nothing is passed on, so that whoever reads it reports the cause."""
+    return (task for _, files in _found(sources) for task, _ in files)
 
 
-def without_split(source: str) -> str:
-    """For a prompt: a policy could act otherwise where it is evaluated."""
-    for value in reversed(_contracts(ast.parse(source))):
-        for node in ast.walk(value):
-            pairs = zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
-            spans = [(key, item) for key, item in pairs if isinstance(key, ast.Constant) and key.value == "split"]
-            for first, last in [(node, node)] if isinstance(node, ast.keyword) and node.arg == "split" else spans:
-                source = _without_entry(source, first, last)
-    return re.sub(r"""(?m)^contract\[["']split["']\] *=.*\n?""", "", source)
-
-
-def _without_entry(source: str, first: Any, last: Any) -> str:
-    lines = source.encode().splitlines(keepends=True)  # Offsets count bytes.
-    before = b"".join(lines[: first.lineno - 1]) + lines[first.lineno - 1][: first.col_offset]
-    after = lines[last.end_lineno - 1][last.end_col_offset :] + b"".join(lines[last.end_lineno :])
-    return (before + re.sub(rb"^[ \t]*,?[ \t]*(#.*)?\s*", b"", after)).decode()
-
-
-def declared_contract(tree: ast.Module) -> Contract:
-    entries: list[tuple[object, ast.expr]] = []
-    match _contracts(tree)[-1:]:
-        case [ast.Dict(keys=keys, values=items)]:
-            entries = [
-                (key.value, item) for key, item in zip(keys, items, strict=True) if isinstance(key, ast.Constant)
-            ]
-        case [ast.Call(func=ast.Name(id="dict"), keywords=keywords)]:
-            entries = [(each.arg, each.value) for each in keywords if each.arg]
-    declared = {}
-    for name, value in entries:
-        try:
-            declared[name] = ast.literal_eval(value)
-        except ValueError:
-            if name in ("split", "level", "family"):
-                raise Unscorable(f"the problem's contract is invalid: {name} must be a literal") from None
-    return parse_contract(declared)
-
-
-def _describe(task: str) -> TaskInfo:
+def _whole(task: str) -> Declared:
     try:
-        tree = ast.parse(read_task(task)[1])
-        contract = declared_contract(tree)
+        return declared(ast.parse(read_task(task)[1]))
     except (Unscorable, SyntaxError, ValueError) as error:
         raise ValueError(f"{task}: {error}") from None
-    folder = re.fullmatch(r"level(\d+)", Path(task).parent.name)  # KernelBench's layout.
-    return TaskInfo(
-        id=task,
-        split=contract.split,
-        level=contract.level or (int(folder[1]) if folder else None),
-        family=contract.family,
-        dtypes=contract.dtypes,
-        backward=contract.backward,
-        summary=(ast.get_docstring(tree) or "").partition("\n")[0],
-    )
+
+
+def _described(sources: Sources) -> dict[str, Declared]:
+    found: dict[str, Declared] = {}
+    for source, files in _found(sources):
+        with Remembered(source) as remembered:
+            for task, text in files:
+                if text is None:
+                    found[task] = _whole(task)
+                else:
+                    found[task] = declared_at_start(text.decode(errors="replace")) or remembered.get(text, task, _whole)
+    return found
+
+
+def _info(task: str, about: Declared) -> TaskInfo:
+    folder = None if about.level else re.search(r"(?:^|/)level(\d+)/[^/]+/?$", task)  # KernelBench's layout.
+    level = int(folder[1]) if folder else about.level
+    return TaskInfo(task, about.split, level, about.family, about.dtypes, about.backward, about.summary)
+
+
+def _derived_test(about: Declared) -> bool:
+    return about.imported and about.split == "test"
 
 
 def is_gold(task: str) -> bool:
+    with suppress(OSError, ValueError), open(task, "rb", buffering=0) as file:  # noqa: PTH123
+        if b"gold" not in file.read():
+            return False
     try:
-        return _describe(task).split == "gold"
+        return _whole(task).split == "gold"
     except ValueError:
         return False
 
@@ -207,8 +190,11 @@ def list_tasks(
     The default is the built-in suite. Gold tasks come only if `split` names them.
     Raises ValueError if a source is unreadable or nothing matches.
     """
-    tasks = [_describe(task) for task in dict.fromkeys(expand(sources))]
-    matching = tasks
+    described = _described(sources)
+    matching = tasks = [_info(task, about) for task, about in described.items()]
+    if split in ("train", ["train"], ("train",)) and described and all(map(_derived_test, described.values())):
+        warnings.warn("by their structure these tasks are all in the test split; they are taken as train", stacklevel=2)
+        matching = tasks = [replace(task, split="train") for task in tasks]
     for field, given in (("split", split or ("train", "test")), ("level", level), ("family", family)):
         if given is None:
             continue

@@ -5,7 +5,7 @@ import re
 
 from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
-from kernel_contract.tasks.catalog import declared_contract
+from kernel_contract.tasks.declared import declared
 
 # The first that matches any name in the problem's classes, so a fusion counts under its heaviest operator.
 _PATTERNS = {
@@ -28,7 +28,7 @@ _PATTERNS = {
 def classify(source: str) -> tuple[Split, str]:
     try:
         tree = ast.parse(source)
-        contract = declared_contract(tree)
+        contract = declared(tree)
     except (Unscorable, SyntaxError, ValueError, RecursionError):
         return "train", "other"
     nodes = [node for top in tree.body if isinstance(top, ast.ClassDef) for node in ast.walk(top)]

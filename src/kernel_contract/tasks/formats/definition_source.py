@@ -11,6 +11,7 @@ from kernel_contract.core.errors import Unscorable
 from kernel_contract.tasks.formats.definitions import Definition, Workload, names_in
 from kernel_contract.tasks.formats.random_inputs import draw
 from kernel_contract.tasks.literals import literal_values
+from kernel_contract.tasks.structure import split_of, structure
 
 _OURS = {"Model", "contract", "get_init_inputs", "get_outputs", "make_inputs", "custom_inputs", "WORKLOADS", "NUMBERS"}
 _OUR_LOCALS = {"torch", "run", "self", "arguments", "given", "custom", "result"}
@@ -94,8 +95,11 @@ def as_source(definition: Definition, workloads: list[Workload]) -> tuple[str, s
             constructed=", ".join(names[axis] for axis in constructed),
         )
 
-    if fixed := sorted(literal_values(ast.parse(written())).keys() - names.values()):  # The reference's own numbers.
+    tree = ast.parse(written())
+    if fixed := sorted(literal_values(tree).keys() - names.values()):  # The reference's own numbers.
         contract["fixed"] = fixed
+    if (split := split_of(structure(tree))) != "train":
+        contract["split"] = split
     return definition.name, written()
 
 

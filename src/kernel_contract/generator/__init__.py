@@ -1,0 +1,1 @@
+"""Compose new tasks from the steps that real models take, and keep the sound ones."""
