@@ -1,16 +1,23 @@
 """The bar that a kernel is timed against, and the floor under it."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from sources import RIGHT, problem
 
 from kernel_contract import Verifier
 from kernel_contract.core.probe import Probe
-from kernel_contract.judge.baseline import Choice
+from kernel_contract.core.settings import Settings
+from kernel_contract.judge.baseline import Baseline, Choice
 from kernel_contract.judge.demand import demand
 from kernel_contract.judge.findings import Findings
 from kernel_contract.judge.light import Floor
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.supply import Runners
+from kernel_contract.sandbox.fork_server import ForkServer
+from kernel_contract.scheduler.lease import Lease
 from kernel_contract.tasks import library, library_calls
 from kernel_contract.tasks.catalog import built_in, read_task
 from kernel_contract.tasks.problem import Problem
@@ -78,6 +85,32 @@ def test_findings_last_as_long_as_the_judge_where_nothing_can_be_stored(monkeypa
     findings = Findings("H100")
     findings.keep("task", Choice(kind="compile"))
     assert findings.get(Choice, "task").kind == "compile"
+
+
+def test_compiled_baselines_of_old_tasks_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("KCONTRACT_CACHE", str(tmp_path))
+    monkeypatch.setattr("kernel_contract.judge.findings._MOST_COMPILED", 3)
+    findings = Findings("H100")
+    for age, task in enumerate("abc"):
+        Path(folder := findings.compile_cache(task), "kernel.py").touch()
+        os.utime(folder, (age, age))
+    findings.compile_cache("a"), findings.compile_cache("d")
+    assert sorted(path.name for path in Path(folder).parent.iterdir()) == ["a", "c", "d"]
+
+
+def test_the_baselines_runner_is_replaced_after_many_tasks(monkeypatch):
+    monkeypatch.setattr("kernel_contract.judge.baseline._MOST_TASKS", 2)
+    server = ForkServer("kernel_contract.runner.main", "", lambda: None)
+    runners, pids = Runners(server, on_gpu=False, strict=False), []
+    baseline = Baseline(runners, Lease(None, lambda: None), Settings(baseline="eager"), Findings("CPU"))
+    try:
+        for factor in (2, 3, 2, 4, 2):
+            baseline.prepare(oracle_of(problem(f"x * {factor}")).task, 0)
+            baseline.settle()
+            pids.append(baseline.runner.pid)
+    finally:
+        baseline.close(), server.close()
+    assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 3]
 
 
 @pytest.mark.gpu

@@ -55,7 +55,7 @@ def test_a_bad_part_names_its_cause(options, message):
 def test_no_prompt_shows_a_split(verifier):
     odd = ['contract = dict(family="é", split="test")', "contract = {\n  'split': 'gold',  # held out\n  'level': 2\n}"]
     for source in (*odd, *(read_task(task.id)[1] for task in list_tasks(split=["train", "test", "gold"]))):
-        before, after = (declared_contract(ast.parse(text)) for text in (source, without_split(source)))
-        assert after == before.model_copy(update={"split": "train"})
+        before, after = (declared(ast.parse(text)) for text in (source, without_split(source)))
+        assert after == before._replace(split="train")
         assert not any(word in without_split(source) for word in ('"split"', "split=", "held out", "gold"))
     assert '"split"' not in KernelContractEnv(["argmax"], verifier=verifier).reset()[0]

@@ -17,6 +17,7 @@ def get_init_inputs():
 """
 
 
+LONG_ROWS = "torch.randn(rows, width, dtype=torch.bfloat16) / 2"
 PAIR = {"inputs": "torch.randn(rows, width), torch.randn(rows, 1)", "arguments": "x, y"}
 
 
@@ -25,6 +26,7 @@ PAIR = {"inputs": "torch.randn(rows, width), torch.randn(rows, 1)", "arguments":
     [
         (problem("(x - x.mean(1, keepdim=True)).mean(1)"), "degenerate", "zeros"),
         (problem("x.sum(1, keepdim=True).softmax(1)"), "degenerate", "constant"),
+        (problem("x.sigmoid().mean(1)", LONG_ROWS, sizes="4096, 4096"), "degenerate", "constant"),
         (problem("x.relu() - (-x).relu()"), "degenerate", "identity"),
         (problem("(x + y).softmax(1)", **PAIR), "degenerate", "unused_input"),
         (problem("x + torch.rand_like(x)"), "unjudgeable", "random"),

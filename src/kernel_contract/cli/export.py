@@ -1,19 +1,22 @@
 """The command that writes tasks as a prompt dataset."""
 
 import json
+from collections.abc import Iterator
 from enum import StrEnum
+from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import typer
 
 from kernel_contract.cli import options
 from kernel_contract.cli.options import Device, clear_errors, fail, new_verifier
 from kernel_contract.env.prompting import Prompting
-from kernel_contract.runs.journal import replace_file
+from kernel_contract.runs.journal import replace_file, replacing
 from kernel_contract.trainers import dataset
 
 Trainer = StrEnum("Trainer", ["trl", "verl", "verifiers"])
+_ROWS_IN_A_GROUP = 4096
 
 
 def export(
@@ -38,23 +41,23 @@ def export(
         fail(f"--out must end in .jsonl or .parquet, and is {out}")
     with clear_errors(), new_verifier(device=device, tf32=tf32, gates=gates, extra_gate=extra_gate or ()) as verifier:
         try:
-            layout = cast(dataset.Trainer, trainer.value)
-            rows = dataset.training_rows(
-                verifier,
-                layout,
-                sources or None,
-                split=split or "train",
-                level=level,
-                family=family,
-                prompting=Prompting(prompt_template, system_prompt, examples),
-            )
+            tasks = dataset.trainable(sources or None, split=split or "train", level=level, family=family)
+            prompting = Prompting(prompt_template, system_prompt, examples)
+            _write(out, dataset.each_row(verifier, cast(dataset.Trainer, trainer.value), tasks, prompting))
         except ValueError as error:
             fail(str(error))
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if out.suffix == ".parquet":
-            import pyarrow.parquet
+    typer.echo(f"Wrote {len(tasks)} tasks to {out}")
 
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out)
-        else:
-            replace_file(out, (f"{json.dumps(row)}\n".encode() for row in rows))
-    typer.echo(f"Wrote {len(rows)} tasks to {out}")
+
+def _write(out: Path, rows: Iterator[dict[str, Any]]) -> None:
+    """A file that is there stays until the new one is whole."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if out.suffix == ".jsonl":
+        return replace_file(out, (f"{json.dumps(row)}\n".encode() for row in rows))
+    import pyarrow.parquet
+
+    tables = map(pyarrow.Table.from_pylist, iter(lambda: list(islice(rows, _ROWS_IN_A_GROUP)), []))
+    first = next(tables)
+    with replacing(out) as file, pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)

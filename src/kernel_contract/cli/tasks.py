@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict
 from typing import Annotated, get_args
 
 import typer
@@ -12,12 +11,13 @@ from rich.text import Text
 from kernel_contract.cli.display import new_console
 from kernel_contract.cli.options import AsJson, Device, Jobs, fail, new_verifier
 from kernel_contract.core.contract import Split
-from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.errors import Unscorable, printable
 from kernel_contract.core.jobs import Doctor
-from kernel_contract.tasks.catalog import expand, list_tasks, sample_tasks
+from kernel_contract.tasks.catalog import TaskInfo, expand, list_tasks, sample_tasks
 from kernel_contract.verifier.parallel import in_order
 
 _SOURCES = "Built-in ids, problem files, definitions, folders of them, or names of packages."
+_COLUMNS, _MOST_IN_A_TABLE = ("Task", "Split", "Level", "Family", "Dtypes", "Backward"), 1000
 _STYLES = {"sound": "green", "degenerate": "bold yellow", "unjudgeable": "bold red"}
 
 
@@ -42,14 +42,22 @@ def tasks(
     except ValueError as error:
         fail(str(error))
     if as_json:
-        typer.echo(json.dumps(list(map(asdict, found))))
+        typer.echo(json.dumps(list(map(vars, found))))
         return
-    table = Table("Task", "Split", "Level", "Family", "Dtypes", "Backward", box=None, pad_edge=False)
+    rows = list(map(_cells, found))
+    if len(rows) > _MOST_IN_A_TABLE:  # Laying one out takes a millisecond a row.
+        typer.echo("\n".join("\t".join(map(printable, row)) for row in (_COLUMNS, *rows)))
+        return
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
-    for task in found:
-        dtypes = " ".join(name.replace("bfloat", "bf").replace("float", "fp") for name in task.dtypes)
-        table.add_row(task.id, task.split, str(task.level or ""), task.family, dtypes, "yes" * task.backward)
+    for row in rows:
+        table.add_row(*row)
     new_console().print(table)
+
+
+def _cells(task: TaskInfo) -> tuple[str, ...]:
+    dtypes = " ".join(task.dtypes).replace("bfloat", "bf").replace("float", "fp")
+    return task.id, task.split, str(task.level or ""), task.family or "", dtypes, "yes" * task.backward
 
 
 def check_task(

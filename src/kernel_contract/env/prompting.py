@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import yaml
 from jinja2 import meta, sandbox
 from pydantic import BaseModel, ValidationError
 
+from kernel_contract.core.brief import Brief
 from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.errors import BadOption, Unscorable, describe, first_fault
 from kernel_contract.env import prompt
@@ -23,6 +25,7 @@ Examples = Text | Iterable[Mapping[str, Any] | tuple[TaskLike, str]]
 _VARIABLES = ("default", "language", "source", "answer", "own_work", "inputs", "contract")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _JINJA = sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined)
+_compiled = lru_cache(maxsize=8)(_JINJA.from_string)
 
 
 class _Example(BaseModel):
@@ -44,21 +47,22 @@ class Prompting:
         given = {"prompt template": self._template, "system prompt": self._system, "examples": self._examples}
         return {name: digest_of(repr(part)) for name, part in given.items() if part}
 
-    def messages(self, verifier: Verifier, task: TaskLike) -> list[dict[str, str]]:
+    def messages(self, verifier: Verifier, task: TaskLike, brief: Brief | None = None) -> list[dict[str, str]]:
         """Raises Unscorable if the task cannot be judged. An example of this very task is left out."""
-        own, (_, source) = self._prompt(verifier, task), read_task(task)
+        own, source = self._prompt(brief := brief or verifier.desk.describe(task)), brief.source
         said = [("system", self._system)] if self._system else []
         for number, (other, completion) in enumerate(self._examples, 1):
             try:
-                said += [("user", self._prompt(verifier, other)), ("assistant", completion)] if other != source else []
+                if other != source:
+                    said += [("user", self._prompt(verifier.desk.describe(other))), ("assistant", completion)]
             except Unscorable as cause:
                 raise BadOption(f"the task of example {number} cannot be judged: {cause}") from None
         return [{"role": role, "content": content} for role, content in (*said, ("user", own))]
 
-    def _prompt(self, verifier: Verifier, task: TaskLike) -> str:
-        parts = prompt.parts(verifier.desk.describe(task))
+    def _prompt(self, brief: Brief) -> str:
+        parts = prompt.parts(brief)
         try:
-            return parts["default"] if self._template is None else _JINJA.from_string(self._template).render(parts)
+            return parts["default"] if self._template is None else _compiled(self._template).render(parts)
         except Exception as error:
             raise BadOption(f"the prompt template fails: {describe(error)}") from None
 

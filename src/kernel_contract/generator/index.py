@@ -1,6 +1,5 @@
 """`generated.jsonl`: what a folder was generated with, and then each task that was checked, in order."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +10,7 @@ from kernel_contract.core.task_report import Finding
 from kernel_contract.runs.folder import complete_lines, parse
 
 FILE = "generated.jsonl"
+OF_THE_VERIFIER = ("on_gpu", "tf32", "gates", "own_terms")  # Fields of a Brief that are no facts about the task.
 _BRIEF = TypeAdapter(Brief)
 
 
@@ -32,13 +32,12 @@ class Checked(BaseModel):
 
     def brief(self, source: str) -> Brief:
         """Raises ValidationError."""
-        return _BRIEF.validate_python({**(self.stated or {}), "name": self.file, "source": source})
+        given = {"name": self.file, "source": source, "on_gpu": False, "tf32": True}
+        return _BRIEF.validate_python((self.stated or {}) | given)
 
 
 def stated(brief: Brief) -> dict[str, Any]:
-    """Without what a verifier's settings decide."""
-    fields = {name: value for name, value in asdict(brief).items() if name not in ("name", "source", "gates")}
-    return fields | {"on_gpu": False, "tf32": True}
+    return {name: value for name, value in vars(brief).items() if name not in ("name", "source", *OF_THE_VERIFIER)}
 
 
 def read(folder: Path) -> tuple[Heading | None, list[Checked]]:

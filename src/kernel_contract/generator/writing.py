@@ -54,7 +54,7 @@ def _literal(value: object) -> str:
 def _summary(phrases: list[str]) -> str:
     text = f"{', '.join(phrases[:-1])}, then {phrases[-1]}." if len(phrases) > 1 else f"{phrases[0]}."
     if len(text) > _WIDTH - 3:
-        half = len(phrases) // 2
+        half = max(count for count in range(1, len(phrases) // 2 + 1) if len(", ".join(phrases[:count])) < _WIDTH - 4)
         rest = textwrap.fill(f"Then {', '.join(phrases[half:-1])}, and {phrases[-1]}.", _WIDTH)
         text = f"{', '.join(phrases[:half])}.\n{rest}"
     return text[0].upper() + text[1:]

@@ -1,8 +1,8 @@
 """The baseline in a runner of its own, so that it is timed by the same code as a candidate and out of its reach."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
+from cachetools import LRUCache
 from pydantic import BaseModel, PositiveFloat
 
 from kernel_contract.core.errors import Unscorable, about_memory, shorten
@@ -18,6 +18,7 @@ from kernel_contract.tasks.task import Task
 
 _TIMEOUT, _CONTENDER_TIMEOUT = 900, 180  # torch.compile can take minutes.
 _AS_BEFORE = 1.05
+_MOST_TASKS = 64  # For one runner, which keeps all that it has compiled.
 
 
 class Choice(BaseModel):
@@ -39,7 +40,8 @@ class Baseline:
         self._runners, self._lease, self._settings, self._findings = runners, lease, settings, findings
         self._runner: Runner | None = None
         self._loaded: tuple[str, Shape] | None = None
-        self._dropped = defaultdict[str, dict[str, str]](dict)  # By task, and then why each contender is.
+        self._dropped = LRUCache[str, dict[str, str]](4096)  # By task, and then why each contender is.
+        self._served: set[str] = set()
         self.contenders: list[str] = []  # A model's number is its place here.
         self.choice: Choice | None = None
 
@@ -54,19 +56,23 @@ class Baseline:
 
     def prepare(self, task: Task, seed: int, shape: Shape = ()) -> None:
         """Start loading a task's models. It returns at once."""
-        if self._runner is None or not self._runner.alive:
+        digest = task.problem.digest
+        worn = digest not in self._served and len(self._served) >= _MOST_TASKS
+        if self._runner is None or not self._runner.alive or worn:
             self.close()
             self._runner = self._runners.spawn(confined=False)  # Problems are trusted, and may import anything.
         self._task, self._seed, self._shape = task, seed, shape
+        self._served.add(digest)
+        dropped = self._dropped.setdefault(digest, {})
         choice = self._findings.get(Choice, self._key)
-        if self._loaded == (task.problem.digest, shape) and (choice is None or choice.kind in self.contenders):
+        if self._loaded == (digest, shape) and (choice is None or choice.kind in self.contenders):
             self.choice = choice or self.choice
             return
-        self._loaded, source = (task.problem.digest, shape), library.with_library_call(task.problem)
+        self._loaded, source = (digest, shape), library.with_library_call(task.problem)
         kinds = [choice.kind] if choice else self._kinds(has_library=source is not None)
-        self.contenders = [kind for kind in kinds if kind not in self._dropped[task.problem.digest] or choice]
+        self.contenders = [kind for kind in kinds if kind not in dropped or choice]
         self.choice = choice or (Choice(kind="eager", eager_ratio=1) if kinds == ["eager"] else None)
-        self._runner.send(protocol.Load(source or task.problem.source, "Model", self._findings.subfolder("inductor")))
+        self._runner.send(protocol.Load(source or task.problem.source, "Model", self._findings.compile_cache(digest)))
         for number, kind in enumerate(self.contenders):
             entry = None if kind in ("eager", "compile") else library.ENTRY
             arguments, compiled, state = task.arguments(shape, seed), kind == "compile", task.study.state
@@ -139,3 +145,4 @@ class Baseline:
         if self._runner:
             discard(self._runner)
         self._runner = self._loaded = None
+        self._served.clear()

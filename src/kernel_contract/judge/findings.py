@@ -8,11 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
 from pydantic import BaseModel, ValidationError
 
-from kernel_contract.core.cache_folder import cache_folder
+from kernel_contract.core.cache_folder import cache_folder, keep_newest
 
 Finding = TypeVar("Finding", bound=BaseModel)
+_MOST_KNOWN, _MOST_COMPILED = 4096, 1024
 
 
 class Findings:
@@ -20,7 +22,7 @@ class Findings:
 
     def __init__(self, machine: Any) -> None:
         self._machine, self._folder = machine, cache_folder()
-        self._known: dict[Path, Any] = {}
+        self._known = LRUCache[Path, Any](_MOST_KNOWN)
 
     def _path(self, kind: type[BaseModel], key: object) -> Path:
         name = hashlib.sha256(json.dumps([self._machine, key], sort_keys=True).encode()).hexdigest()[:32]
@@ -45,6 +47,14 @@ class Findings:
                 os.link(draft.name, path)
         self._known[path] = standing = self.get(type(finding), key) or finding
         return standing
+
+    def compile_cache(self, task_digest: str) -> str | None:
+        """One for each task, so that those of old tasks can go."""
+        if folder := self.subfolder(f"inductor/{task_digest}"):
+            with suppress(OSError):
+                os.utime(folder)
+            keep_newest(Path(folder).parent, _MOST_COMPILED)
+        return folder
 
     def subfolder(self, name: str) -> str | None:
         with suppress(OSError):

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernel_contract.core.plan import Plan
-from kernel_contract.core.probe import Probe
+from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.solution import OUTPUTS
 from kernel_contract.core.task_report import Finding, FindingKind, TaskReport
 from kernel_contract.core.tensors import leaves, same_bits
@@ -21,11 +21,13 @@ from kernel_contract.judge.memory import Room
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.stages import verdict_of
-from kernel_contract.tasks.task import summarise
+from kernel_contract.tasks.task import GPU_BATTERY, summarise
 
 # Gives outputs for a case, or None if it has none of the right shapes.
 Guess = Callable[[Case], list[torch.Tensor] | None]
 _OTHER_TRIAL = 7
+_SHRINKS = 4  # Times fewer results than values, in a task that reduces.
+_CONSTANT = "returning one fixed result, whatever the inputs,"
 
 
 def examine(
@@ -77,16 +79,13 @@ class Shortcuts:
 
     def search(self) -> None:
         plan = self._plan
-        # The full size comes last: most guesses never get that far.
-        ordinary = [Probe(shape, values) for shape in (plan.battery, plan.full) for values in ("own", "signed")]
-        # A mean loss hardly moves from draw to draw, but its gradient does.
-        ordinary[2:2] = [Probe(plan.battery, "own", backward="once")] * plan.backward
+        ordinary = [*self._ordinary(plan.battery), Probe(plan.full, "own"), Probe(plan.full, "signed")]
         own, reduced = (self._oracle.case(Probe(shape, "own")) for shape in (plan.full, plan.battery))
         names = self._oracle.task.names.inputs
         count = len(names)
         guesses: list[tuple[FindingKind, str, Guess]] = [
             ("zeros", "returning zeros", _zeros),
-            ("constant", "returning one fixed result, whatever the inputs,", self._constant),
+            ("constant", _CONSTANT, self._constant),
             *(("identity", f"returning {names[i]} unchanged", partial(_identity, i)) for i in range(count)),
         ]
         if count > 1:
@@ -107,13 +106,31 @@ class Shortcuts:
                 self.faults.append(finding)
                 return  # All else follows from it.
             (self.faults if always else self.warnings).append(finding)
+        self._search_longer_reductions(reduced)
 
-    def _passes(self, guess: Guess, probes: list[Probe]) -> bool:
+    def _ordinary(self, shape: Shape) -> list[Probe]:
+        # A mean loss hardly moves from draw to draw, but its gradient does.
+        gradients = [Probe(shape, "own", backward="once")] * self._plan.backward
+        return [Probe(shape, "own"), Probe(shape, "signed"), *gradients]
+
+    def _search_longer_reductions(self, reduced: Case) -> None:
+        """A mean over 64 values moves from draw to draw, and one over thousands may not. A GPU would see that."""
+        task = self._oracle.task
+        shrinks = _SHRINKS * sum(y.numel() for y in reduced.expected) <= task.shapes.largest(reduced.probe.shape)
+        if task.on_gpu or not self._plan.full or not shrinks:
+            return
+        shape = task.shapes.within(GPU_BATTERY)
+        probes = self._ordinary(shape)[::-1]  # Gradients settle it soonest.
+        if (task.shapes.elements(shape) or 0) <= GPU_BATTERY and self._passes(self._constant, probes, quickly=True):
+            detail = f"{_CONSTANT} is within tolerance on ordinary values, at the sizes that a GPU checks"
+            self.faults.append(Finding(kind="constant", detail=detail))
+
+    def _passes(self, guess: Guess, probes: list[Probe], *, quickly: bool = False) -> bool:
         for probe in probes:
             self._between_probes()
             with suppress(Dropped):
                 case = self._oracle.case(probe)
-                if (outputs := guess(case)) is None or case.compare(outputs):
+                if (outputs := guess(case)) is None or (quickly and case.far_from(outputs)) or case.compare(outputs):
                     return False
         return True
 

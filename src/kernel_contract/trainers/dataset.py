@@ -1,15 +1,20 @@
 """Tasks as a prompt dataset. Each row holds its task's source, so it works on any machine."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
+from kernel_contract.core.brief import Brief
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.env.prompting import Prompting
+from kernel_contract.generator.briefs import Briefs
 from kernel_contract.tasks.catalog import Sources, TaskInfo, list_tasks, read_task
 from kernel_contract.verifier.parallel import in_order
 from kernel_contract.verifier.public import Verifier
 
 Trainer = Literal["trl", "verl", "verifiers"]
+_MANY = 4  # For fewer tasks, a judge is quicker than reading a large folder's index.
+_AT_ONCE = 1024
 
 
 def training_rows(
@@ -23,31 +28,55 @@ def training_rows(
     prompting: Prompting | None = None,
 ) -> list[dict[str, Any]]:
     """Raises ValueError if a task cannot be judged, or is of the gold family."""
-    tasks = list_tasks(sources, split=split, level=level, family=family)
+    return rows(verifier, trainer, trainable(sources, split=split, level=level, family=family), prompting)
+
+
+def trainable(sources: Sources, **filters: Any) -> list[TaskInfo]:
+    tasks = list_tasks(sources, **filters)
     gold_families = {task.family for task in list_tasks(split="gold")}
     if held_out := [task.id for task in tasks if task.split == "gold" or task.family in gold_families]:
         raise ValueError(f"{held_out[0]} is of the held-out gold family, which is never exported")
-    return rows(verifier, trainer, tasks, prompting)
+    return tasks
 
 
 def rows(
     verifier: Verifier, trainer: Trainer, tasks: list[TaskInfo], prompting: Prompting | None = None
 ) -> list[dict[str, Any]]:
-    def row(numbered: tuple[int, TaskInfo]) -> dict[str, Any]:
-        index, task = numbered
+    return list(each_row(verifier, trainer, tasks, prompting))
+
+
+def each_row(
+    verifier: Verifier, trainer: Trainer, tasks: list[TaskInfo], prompting: Prompting | None = None
+) -> Iterator[dict[str, Any]]:
+    briefs, prompts = Briefs(verifier), prompting or Prompting()
+
+    def stored(task: TaskInfo) -> Brief | None:
+        with suppress(Unscorable):  # A judge gives the cause.
+            return briefs.stored(task.id, read_task(task.id)[1]) if len(tasks) >= _MANY else None
+        return None
+
+    def described(task: TaskInfo) -> Brief:
         try:
-            prompt = (prompting or Prompting()).messages(verifier, task.id)
+            return verifier.desk.describe(task.id)
         except Unscorable as cause:
             raise ValueError(f"{task.id} cannot be judged: {cause}") from None
-        source, about = read_task(task.id)[1], {"task": task.id, "split": task.split, "family": task.family or ""}
-        if trainer != "verl":
-            return {"prompt": prompt, "reference": source, **about}
-        return {
-            "data_source": f"kernel_contract/{task.split}",
-            "prompt": prompt,
-            "ability": "kernel",
-            "reward_model": {"style": "rule", "ground_truth": source},
-            "extra_info": {"index": index, **about},
-        }
 
-    return list(in_order(row, enumerate(tasks), verifier.jobs))
+    for start in range(0, len(tasks), _AT_ONCE):
+        known = [(task, stored(task)) for task in tasks[start : start + _AT_ONCE]]
+        asked = in_order(described, [task for task, brief in known if not brief], verifier.jobs)
+        for index, (task, brief) in enumerate(known, start):
+            brief = brief or next(asked)
+            yield _row(trainer, index, task, brief.source, prompts.messages(verifier, task.id, brief))
+
+
+def _row(trainer: Trainer, index: int, task: TaskInfo, source: str, prompt: list[dict[str, str]]) -> dict[str, Any]:
+    about = {"task": task.id, "split": task.split, "family": task.family or ""}
+    if trainer != "verl":
+        return {"prompt": prompt, "reference": source, **about}
+    return {
+        "data_source": f"kernel_contract/{task.split}",
+        "prompt": prompt,
+        "ability": "kernel",
+        "reward_model": {"style": "rule", "ground_truth": source},
+        "extra_info": {"index": index, **about, "level": task.level or 0},
+    }

@@ -72,7 +72,7 @@ class CurriculumBuffer(ReplayBuffer):
 
 def _task(row: dict[str, Any]) -> TaskInfo:
     return TaskInfo(
-        row["task"], row.get("split") or "train", row.get("level"), row.get("family") or None, (), False, ""
+        row["task"], row.get("split") or "train", row.get("level") or None, row.get("family") or None, (), False, ""
     )
 
 

@@ -5,11 +5,12 @@ import os
 import secrets
 import time
 
-from kernel_contract.core.cache_folder import cache_folder
+from kernel_contract.core.cache_folder import cache_folder, keep_newest
 from kernel_contract.core.candidate import digest_of
 
 # A task's seed changes in a pause, once it has had this many uses. With no pause it changes after the most.
 _LEAST_USES, _MOST_USES, _PAUSE_SECONDS = 64, 4096, 120.0
+_MOST_TASKS = 16384
 _SECRET = secrets.token_hex()
 
 
@@ -26,6 +27,8 @@ def group_seed(source: str) -> int:
                 file.truncate(0)
                 file.write(secrets.token_bytes(8))
             file.write(b".")
+            if uses < 0 and path.name.startswith("00"):  # Once in 256 new tasks.
+                keep_newest(path.parent, _MOST_TASKS)
             return int.from_bytes(os.pread(file.fileno(), 8, 0)) >> 11
     except OSError:
         return int(digest_of(_SECRET + source), 16) >> 11

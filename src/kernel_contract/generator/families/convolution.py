@@ -24,7 +24,8 @@ _FROZEN_NORM = Step(
 )
 _CHANNEL_NORM = Step(
     "normalise each pixel over its channels",
-    "F.layer_norm({h}.movedim(1, -1), {h}.shape[1:2], {weight}, {bias}, {eps}).movedim(-1, 1)",
+    "pixels = {h}.movedim(1, -1)",
+    "F.layer_norm(pixels, pixels.shape[-1:], {weight}, {bias}, {eps}).movedim(-1, 1)",
     weight=_PER_CHANNEL,
     bias=_PER_CHANNEL,
     eps=common.EPS,

@@ -159,6 +159,6 @@ def compose(d: Draft) -> None:
         losses = _BETWEEN_ROWS  # type: ignore[assignment]
     d.name = "loss"
     d.then(*losses)
-    d.then(None, _IGNORED, _WEIGHTED)
+    d.then(*[None] * (not summed), _IGNORED, _WEIGHTED)  # A plain mean of many is all but constant.
     d.then(_BY_SEQUENCE if summed else None)
     d.finish(cast=False)

@@ -37,10 +37,10 @@ def _reductions(axis: int, gives: str) -> list[Step | tuple[Step, ...]]:
     return [
         (step("sum", "{h}.sum(AXIS)"), step("average", "{h}.mean(AXIS)")),
         (
-            step("take the largest", "{h}.amax(AXIS)", smooth=False),
-            step("take the least", "{h}.amin(AXIS)", smooth=False),
+            step("take the largest", "{h}.amax(AXIS)", smooth=False, pointless_on="bounded"),
+            step("take the least", "{h}.amin(AXIS)", smooth=False, pointless_on="bounded"),
         ),
-        step("take the range", "{h}.amax(AXIS) - {h}.amin(AXIS)", smooth=False),
+        step("take the range", "{h}.amax(AXIS) - {h}.amin(AXIS)", smooth=False, pointless_on="bounded"),
         step("take the log-sum-exp", "{h}.logsumexp(AXIS)", level=2),
         (
             step("take the variance", "{h}.var(AXIS, correction=0)", level=2),
@@ -62,7 +62,7 @@ def compose(d: Draft) -> None:
     if axis == 0:
         d.size(batch=d.parts.sizes["batch"] * 16, length=d.parts.sizes["length"] // 16)
     d.start("x", Tensor(sizes))
-    d.then(None, common.ADDITIONS, common.LAYER_SCALE, common.CLAMP, common.SILU_GATE, *common.NORMS)
+    d.then(None, common.ADDITIONS, common.LAYER_SCALE, common.SILU_GATE, *common.NORMS)
     d.then(None, *_MAPS)
     d.then(*_reductions(axis, ", ".join(size for place, size in enumerate(sizes.split(", ")) if place != axis)))
     d.then(None, *_FINISHES)

@@ -1,5 +1,7 @@
 """Running totals, extremes and means."""
 
+from typing import Any
+
 from kernel_contract.generator import common
 from kernel_contract.generator.draft import Draft
 from kernel_contract.generator.step import Exact, Step, Tensor
@@ -20,14 +22,14 @@ _AFTER = (
     Step("add an offset", "{h} + {offset}", offset=Tensor("{rows}, 1")),
     Step("subtract a baseline", "{h} - {baseline}", baseline=Tensor()),
     common.LOGARITHM,
-    Step("keep each row's peak", "{h}.amax(-1)", smooth=False),
+    Step("keep each row's peak", "{h}.amax(-1)", smooth=False, pointless_on="monotone"),
     common.CLAMP,
 )
 
 
 def _scans(axis: int) -> list[Step | tuple[Step, ...]]:
-    def step(phrase: str, *code: str, level: int = 2, smooth: bool = True) -> Step:
-        return Step(phrase, *(line.replace("AXIS", str(axis)) for line in code), level=level, smooth=smooth)
+    def step(phrase: str, *code: str, level: int = 2, **traits: Any) -> Step:
+        return Step(phrase, *(line.replace("AXIS", str(axis)) for line in code), level=level, **traits)
 
     count = "count = torch.arange(1, {h}.shape[AXIS] + 1, device={x}.device)" + "[:, None]" * (axis == 1)
     return [
@@ -38,11 +40,11 @@ def _scans(axis: int) -> list[Step | tuple[Step, ...]]:
         step("take running means", count, "{h}.cumsum(AXIS) / count"),
         step("take the running root mean square", count, "({h}.square().cumsum(AXIS) / count).sqrt()", smooth=False),
         (
-            step("take the running maximum", "{h}.cummax(AXIS).values", smooth=False),
-            step("take the running minimum", "{h}.cummin(AXIS).values", smooth=False),
+            step("take the running maximum", "{h}.cummax(AXIS).values", smooth=False, makes="monotone"),
+            step("take the running minimum", "{h}.cummin(AXIS).values", smooth=False, makes="monotone"),
         ),
         step("take the drop from the running maximum", "{h}.cummax(AXIS).values - {h}", smooth=False),
-        step("take the running log-sum-exp", "{h}.logcumsumexp(AXIS)", level=3, smooth=False),
+        step("take the running log-sum-exp", "{h}.logcumsumexp(AXIS)", level=3, smooth=False, makes="monotone"),
     ]
 
 
