@@ -170,6 +170,7 @@ def test_a_benchmark_is_kept_out_however_it_is_written(made, tmp_path, kcontract
         (("--count", 5, "--family", "gated_recurrence"), "the choices are: activation"),
         (("--count", 5, "--split", "gold"), "the choices are: train, test"),
         (("--count", 5, "--exclude", "nowhere"), "nowhere cannot be read"),
+        (("--count", 5, "--exclude", __file__), "is no task"),
     ],
 )
 def test_a_refusal_names_its_cause_and_changes_nothing(out, made, kcontract, flags, cause):

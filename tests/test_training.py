@@ -133,3 +133,10 @@ def test_a_tasks_seed_is_shared_by_processes_and_changes_only_in_a_pause(monkeyp
     assert len({group_seed(source) for _ in range(5000)}) == 2
     monkeypatch.setenv("KCONTRACT_CACHE", os.devnull)
     assert group_seed(source) == group_seed(source) != group_seed(RELU)
+
+
+def test_the_seeds_of_old_tasks_are_removed(monkeypatch, tmp_path):
+    monkeypatch.setenv("KCONTRACT_CACHE", str(tmp_path))
+    monkeypatch.setattr("kernel_contract.verifier.seeds._MOST_TASKS", 50)
+    seeds = [group_seed(f"task {number}") for number in range(3000)]
+    assert len(list((cache_folder() / "seeds").iterdir())) < 1500 and group_seed("task 2999") == seeds[-1]

@@ -21,7 +21,10 @@ def _structures(sources: list[str]) -> set[str]:
     found, task = set(), ""
     try:
         for task in expand(sources):
-            found.add(structure(ast.parse(read_task(task)[1])))
+            tree = ast.parse(read_task(task)[1])
+            if not any(isinstance(node, ast.ClassDef) for node in tree.body):
+                fail(f"--exclude: {task} is no task, since it defines no class")
+            found.add(structure(tree))
     except SyntaxError as error:
         fail(f"--exclude: {task} is not Python source: {error}")
     except (Unscorable, ValueError) as error:
@@ -52,6 +55,7 @@ def generate(
         if unknown := [each for each in given or () if each not in known]:
             fail(f"no task is generated with {name} {unknown[0]}; the choices are: {', '.join(map(str, known))}")
     excluded = _structures([*exclude, *(more_excluded or ())]) if exclude else set()
+    typer.echo(f"Composing {count:,} tasks, to check one by one.", err=True)
     with clear_errors(), new_verifier(device=device, baseline="none", jobs=jobs) as verifier, Display(None) as display:
         tally = folder.generate(
             verifier,

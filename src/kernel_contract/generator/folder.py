@@ -2,8 +2,9 @@
 
 import fcntl
 import os
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -65,7 +66,8 @@ def generate(
                 raise BadOption(f"{out} was started by a release that composes other tasks; use a new folder")
             _take(out, candidate, row, tally)
         on_start(tally.kept)
-        for candidate, row in _checked(verifier, candidates) if tally.kept < count else ():
+        checked = stack.enter_context(closing(_checked(verifier, candidates)))
+        for candidate, row in checked if tally.kept < count else ():
             journal.append(row.model_dump_json(exclude_defaults=True), sync=False)
             if _take(out, candidate, row, tally):
                 on_kept()
@@ -76,7 +78,7 @@ def generate(
 
 def _earlier(out: Path, heading: Heading, count: int) -> list[Checked]:
     stored, rows = index.read(out)
-    if not stored and out.exists() and any(path.name != index.FILE for path in out.iterdir()):
+    if not stored and out.exists() and any(path.name != index.FILE and path.name[0] != "." for path in out.iterdir()):
         raise BadOption(f"{out} already holds other files; use a new or empty folder")
     if stored and (other := [name for name, value in stored if value != getattr(heading, name)]):
         was = "other exclusions" if other[0] == "excluded" else f"{other[0]} {getattr(stored, other[0]) or 'unset'}"
@@ -116,17 +118,22 @@ def _check_judges(verifier: Verifier) -> None:
         raise BadOption(f"no task can be checked: {cause}") from None
 
 
-def _checked(verifier: Verifier, candidates: Iterator[Candidate]) -> Iterator[tuple[Candidate, Checked]]:
+def _checked(verifier: Verifier, candidates: Iterator[Candidate]) -> Generator[tuple[Candidate, Checked], None, None]:
+    ended = threading.Event()  # From then on the verifier may be closed, and a new job would start it again.
+
     def check(candidate: Candidate) -> tuple[Candidate, Checked]:
         task = InlineTask(candidate.file, candidate.source)
-        if (report := verifier.desk.check_task(task, _CHECK_SEED)).status == "unjudgeable":
+        report = verifier.desk.check_task(task, _CHECK_SEED)
+        if report.status == "unjudgeable" and not ended.is_set():
             _check_judges(verifier)  # It may be the machine's fault, which must not decide what is in the folder.
             report = verifier.desk.check_task(task, _CHECK_SEED)
-        row = Checked(
-            file=task.name, digest=digest_of(task.source), structure=candidate.structure, faults=report.faults
-        )
+        digest = digest_of(task.source)
+        row = Checked(file=task.name, digest=digest, structure=candidate.structure, faults=report.faults)
         with suppress(Unscorable):
-            row.stated = None if row.faults else index.stated(verifier.desk.describe(task))
+            row.stated = None if row.faults or ended.is_set() else index.stated(verifier.desk.describe(task))
         return candidate, row
 
-    return in_order(check, candidates, verifier.jobs)
+    try:
+        yield from in_order(check, candidates, verifier.jobs)
+    finally:
+        ended.set()
