@@ -89,7 +89,7 @@ def test_keys_are_as_released():
     """A change would move users' tasks from one split to the other."""
     tasks = "adamw_step", "causal_attention", "causal_conv1d", "expert_combine", "geglu", "layer_norm", "rms_norm"
     sources = [read_task(task)[1] for task in tasks] + [chain("relu", name) for name in ACTIVATIONS]
-    assert catalog.digest_of("".join(structure(ast.parse(source)) for source in sources)) == "PINNED"
+    assert catalog.digest_of("".join(structure(ast.parse(source)) for source in sources)) == "f03091f6c3774a2f"
     assert [split_of(f"{n:x}") for n in (0, 1, 9, 10)] == ["test", "train", "train", "test"]
 
 

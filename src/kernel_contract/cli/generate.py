@@ -2,6 +2,7 @@
 
 import ast
 from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,11 @@ from kernel_contract.generator.candidates import Selection
 from kernel_contract.generator.families import FAMILIES
 from kernel_contract.tasks.catalog import expand, read_task
 from kernel_contract.tasks.structure import structure
+
+
+def _check_choices(name: str, given: Iterable[object] | None, known: Collection[object]) -> None:
+    if unknown := [each for each in given or () if each not in known]:
+        fail(f"no task is generated with {name} {unknown[0]}; the choices are: {', '.join(map(str, known))}")
 
 
 def _structures(sources: list[str]) -> set[str]:
@@ -50,10 +56,9 @@ def generate(
     """Write new tasks, each checked to be sound. Exit 2 if the selection cannot give that many."""
     if more_excluded and not exclude:
         fail(f"unexpected argument {more_excluded[0]}")
-    choices = {"split": (split, ["train", "test"]), "level": (level, [1, 2, 3, 4]), "family": (family, [*FAMILIES])}
-    for name, (given, known) in choices.items():
-        if unknown := [each for each in given or () if each not in known]:
-            fail(f"no task is generated with {name} {unknown[0]}; the choices are: {', '.join(map(str, known))}")
+    _check_choices("split", split, ["train", "test"])
+    _check_choices("level", level, [1, 2, 3, 4])
+    _check_choices("family", family, FAMILIES)
     excluded = _structures([*exclude, *(more_excluded or ())]) if exclude else set()
     typer.echo(f"Composing {count:,} tasks, to check one by one.", err=True)
     with clear_errors(), new_verifier(device=device, baseline="none", jobs=jobs) as verifier, Display(None) as display:

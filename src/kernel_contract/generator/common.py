@@ -1,5 +1,7 @@
 """Steps that many families take. A tuple holds forms of one structure."""
 
+from typing import Any
+
 from kernel_contract.generator.step import Exact, Number, Step, Tensor, Weight
 
 EPS = Number((1e-5, 1e-6))
@@ -102,6 +104,6 @@ LOG_SOFTMAX = Step("take the log-softmax", "{h}.log_softmax(-1)", level=2)
 
 def linear(phrase: str, outputs: str, *, bias: bool, name: str = "projection") -> Step:
     weight = Weight(f"{outputs}, {{last}}", "torch.randn({}) / {last}**0.5", widened=False)
-    operands = {name: weight} | ({f"{name}_bias": Weight(outputs, widened=False)} if bias else {})
+    operands: dict[str, Any] = {name: weight} | ({f"{name}_bias": Weight(outputs, widened=False)} if bias else {})
     code = f"F.linear({{h}}.to({{dtype}}), {', '.join(f'{{{each}}}' for each in operands)}).float()"
     return Step(phrase, code, gives=f"{{rows}}, {outputs}", level=3, makes="product", **operands)

@@ -51,7 +51,8 @@ def _literal(value: object) -> str:
     return repr(value)
 
 
-def _summary(phrases: list[str]) -> str:
+def _summary(steps: list[str]) -> str:
+    phrases = [re.sub(r"\bit\b", "the input", steps[0], count=1), *steps[1:]]
     text = f"{', '.join(phrases[:-1])}, then {phrases[-1]}." if len(phrases) > 1 else f"{phrases[0]}."
     if len(text) > _WIDTH - 3:
         half = max(count for count in range(1, len(phrases) // 2 + 1) if len(", ".join(phrases[:count])) < _WIDTH - 4)

@@ -43,7 +43,7 @@ _EXCITED = Step(
     attention=Tensor("batch, {channels}"),
 )
 _UPSAMPLED = Step(
-    "double its resolution",
+    "double the resolution",
     "F.interpolate({h}, scale_factor=2.0)",
     gives="batch, {channels}, 2 * height, 2 * width",
 )

@@ -13,7 +13,7 @@ def _quantiser(phrase: str, *code: str, level: int = 2, **operands: Any) -> Step
     return Step(f"quantise {phrase}", *code, level=level, smooth=False, **operands)
 
 
-_QUANTISERS = (  # With the other values that each returns.
+_QUANTISERS: tuple[tuple[Step, list[str]], ...] = (  # With the other values that each returns.
     (
         _quantiser(
             "each row to int8",
