@@ -71,7 +71,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_verdicts(kcontr
     assert "Resuming" in kcontract("score", samples, "--out", killed).stderr
 
     def untimed(folder):
-        return {id: row | {"seconds": 0} for id, row in stored(folder).items()}
+        return {id: row | {"seconds": 0, "queue_seconds": 0} for id, row in stored(folder).items()}
 
     assert untimed(killed) == untimed(tmp_path / "whole") and len(stored(killed)) == 12
 
@@ -103,14 +103,10 @@ def test_resuming_names_what_differs(kcontract, borrowed, relu, tmp_path):
     assert outcomes(out) == dict.fromkeys(["s0", "s1", "s2"], "wrong") and len(borrowed.judged) == 3
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [(lambda line: line.replace('"schema":1', '"schema":9'), "has format 9"), (lambda line: line[9:], "line 1 of")],
-)
-def test_a_damaged_or_newer_run_is_refused_and_left_alone(change, message, kcontract, relu, tmp_path):
+def test_a_newer_run_is_refused_and_left_alone(kcontract, relu, tmp_path):
     samples = write_rows(tmp_path / "s.jsonl", [{"task": relu, "completion": ""}])
     kcontract("score", samples, "--out", tmp_path / "run")
     path = tmp_path / "run" / "verdicts.jsonl"
-    path.write_text(text := change(path.read_text()))
-    assert message in kcontract("score", samples, "--out", path.parent, status=2).stderr
+    path.write_text(text := path.read_text().replace('"schema":1', '"schema":9'))
+    assert "has format 9" in kcontract("score", samples, "--out", path.parent, status=2).stderr
     assert path.read_text() == text

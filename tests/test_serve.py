@@ -47,7 +47,7 @@ def test_the_client_stands_in_for_a_verifier(borrowed, verifier, relu):
         ours, theirs = (
             each.verify(relu, WRONG, seed=1, id="a") for each in (verifier, pickle.loads(pickle.dumps(remote)))
         )
-        assert theirs == ours.model_copy(update={"seconds": theirs.seconds})
+        assert theirs == ours.model_copy(update={"seconds": theirs.seconds, "queue_seconds": theirs.queue_seconds})
         local, distant = (KernelContractEnv(relu, verifier=each) for each in (verifier, remote))
         assert local.reset(seed=0) == distant.reset(seed=0) and local.step(WRONG)[:4] == distant.step(WRONG)[:4]
         assert RemoteVerifier(str(http.base_url), token=TOKEN, reward=Reward(error=-1)).verify(relu, "").reward == -1

@@ -129,6 +129,7 @@ class Verdict(Record):
     confinement: list[str] = []
     scaled_down: bool = False
     seconds: float = 0.0
+    queue_seconds: float | None = None
 
     @property
     def failures(self) -> dict[str, GateResult]:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -93,7 +94,7 @@ class Desk:
         return seeds.group_seed(job.source)
 
     def judge(self, task: TaskLike, reply: str | Candidate, seed: int, gates: tuple[str, ...] | None = None) -> Judged:
-        task, gates = as_task(task), self.gates if gates is None else gates
+        task, gates, asked = as_task(task), self.gates if gates is None else gates, time.monotonic()
         try:
             if isinstance(reply, Candidate):
                 judged = self.run(VerifyOwn(*read_task(task), seed, "", reply, gates=gates))
@@ -105,7 +106,11 @@ class Desk:
             return Judged(self.unjudged(task, seed, "error", str(refusal)))
         except Unscorable as cause:
             return Judged(self.unjudged(task, seed, "unscored", str(cause)))
-        return Judged(self._rewarded(judged.verdict.model_copy(update={"task": os.fspath(task)})), judged.spent)
+        # With no time of its own, it is from a cache or never ran, and its wait may have been for other work.
+        seconds = judged.verdict.seconds
+        queued = round(max(time.monotonic() - asked - seconds, 0.0), 6) if seconds else None
+        verdict = judged.verdict.model_copy(update={"task": os.fspath(task), "queue_seconds": queued})
+        return Judged(self._rewarded(verdict), judged.spent)
 
     def unjudged(self, task: TaskLike, seed: int, outcome: Outcome, reason: str) -> Verdict:
         """The verdict of a sample that reaches no judge."""
