@@ -1,6 +1,5 @@
 import json
 import math
-import random
 from itertools import combinations
 
 import pytest
@@ -8,7 +7,7 @@ from records import entry, write_run
 
 from kernel_contract.reporting.audit import audit
 from kernel_contract.reporting.leaderboard import leaderboard
-from kernel_contract.reporting.metrics import mean_over_tasks, pass_at
+from kernel_contract.reporting.metrics import pass_at
 from kernel_contract.runs.folder import Run
 from kernel_contract.runs.records import RunError
 
@@ -29,14 +28,6 @@ def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass():
                 assert pass_at(k, n, c) == pytest.approx(sum(min(s) < c for s in subsets) / len(subsets))
 
 
-def test_the_interval_is_that_of_a_plain_bootstrap():
-    draw = random.Random(1)
-    scores = [draw.choice([0, 0, 0.25, 1]) for _ in range(60)]
-    means = sorted(sum(draw.choices(scores, k=60)) / 60 for _ in range(10_000))
-    found = mean_over_tasks(scores)
-    assert (found.low, found.high) == pytest.approx((means[250], means[9750]), abs=0.012)
-
-
 def test_a_leaderboard_worked_out_on_paper(tmp_path):
     strong = [
         *(entry("pass", "a", speedup=s, model="strong") for s in (1.0, 4.0)),
@@ -49,13 +40,8 @@ def test_a_leaderboard_worked_out_on_paper(tmp_path):
     gold = [entry(outcome, "g", split="gold", speedup=0.5, model="strong") for outcome in ("pass", "error")]
     result = board(tmp_path, weak, strong, gold, ks=[2, 3, 4], ps=[1, 4])
     first, second = result.standings
-    assert (result.tasks, result.gold_tasks, first.model, first.runs, second.rank) == (
-        3,
-        1,
-        "strong",
-        ["run1", "run2"],
-        2,
-    )
+    assert (result.tasks, result.gold_tasks, first.model, first.runs) == (3, 1, "strong", ["run1", "run2"])
+    assert [(each.rank, each.worst_rank) for each in result.standings] == [(1, 2)] * 2  # Three tasks part nobody.
     assert values(first.main.contract) == {1: (2 / 3 + 1 / 3) / 3, 2: (1 + 2 / 3) / 3, 3: 2 / 3, 4: None}
     assert values(first.main.loose)[1] == (1 + 1 / 3) / 3
     assert values(first.main.fast) == {"1": 2 / 9, "4": 1 / 9}

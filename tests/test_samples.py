@@ -97,6 +97,14 @@ def test_turns_that_share_an_id_stay_in_their_episode(tmp_path):
     assert [(s.id, s.episode) for s in read(write_rows(tmp_path / "s.jsonl", rows))] == [("1", "e"), ("1#2", "e")]
 
 
+def test_an_id_with_turns_names_an_episode_and_a_repeated_turn_begins_another(tmp_path):
+    rows = [ROWS[0] | {"turn": turn} for turn in (1, 2, 1, 1, 2, 3)]
+    assert [s.episode for s in read(write_rows(tmp_path / "s.jsonl", rows))] == ["1", "1", "1#2", "1#3", "1#3", "1#3"]
+    talks = [{"id": "t", "task": "gelu", "messages": [{"role": "assistant", "content": "x"}] * n} for n in (1, 3)]
+    found = read(write_rows(tmp_path / "t.jsonl", talks), turns="all")
+    assert [s.episode for s in found] == ["t", "t#2", "t#2", "t#2"] and len({s.id for s in found}) == 4
+
+
 def test_damage_in_a_csv_or_a_gzip_file_is_a_row(tmp_path):
     (tmp_path / "s.csv").write_text('id,task,completion\na,gelu,x,y\nb,gelu,"x"y\nc,gelu\nd,gelu,x\n')
     assert [(s.origin[-1], s.fault[:16]) for s in read(tmp_path / "s.csv")] == [

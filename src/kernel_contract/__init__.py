@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kernel_contract.env.curriculum import Curriculum
     from kernel_contract.env.wandb_wrapper import LogToWandb
     from kernel_contract.functions.public import assert_contract, check_function, counterexample_tensors
+    from kernel_contract.reporting.frame import read_frame
     from kernel_contract.runs.folder import read_run
     from kernel_contract.serving.client import RemoteVerifier
     from kernel_contract.tasks.catalog import list_tasks, sample_tasks
@@ -34,6 +35,7 @@ __all__ = [
     "check_function",
     "counterexample_tensors",
     "list_tasks",
+    "read_frame",
     "read_run",
     "sample_tasks",
 ]
@@ -53,6 +55,7 @@ _HOMES = {
     "check_function": "functions.public",
     "counterexample_tensors": "functions.public",
     "list_tasks": "tasks.catalog",
+    "read_frame": "reporting.frame",
     "read_run": "runs.folder",
     "sample_tasks": "tasks.catalog",
 }

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from kernel_contract.core.verdict import Record
+from kernel_contract.runs.turns import Messages as Messages
+from kernel_contract.runs.turns import Reply as Reply
+from kernel_contract.runs.turns import ToolCall as ToolCall
 
-Messages = list[dict[str, Any]]  # As in OpenAI's chat API, with `tool_calls` and the role "tool".
 Tools = list[dict[str, Any]]  # Each is {"type": "function", "function": {"name", "description", "parameters"}}.
 
 # Servers share no error code for a prompt that does not fit.
@@ -26,34 +27,6 @@ class Request:
     task_digest: str
     sample: int
     turn: int
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # As the model wrote them, so they may not be JSON.
-
-
-class Reply(Record):
-    completion: str  # Without the reasoning.
-    reasoning: str = ""
-    finish_reason: str | None = None
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    tool_calls: tuple[ToolCall, ...] = ()
-
-    @property
-    def cut_off(self) -> bool:
-        return self.finish_reason == "length"
-
-    def as_message(self) -> dict[str, Any]:
-        """For the next request's history, without the reasoning."""
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in self.tool_calls
-        ]
-        return {"role": "assistant", "content": self.completion} | ({"tool_calls": calls} if calls else {})
 
 
 class Outage(Exception):

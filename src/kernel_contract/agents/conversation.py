@@ -6,12 +6,13 @@ from typing import Any
 from kernel_contract.agents.base import Agent, Declined, Messages, Outage, Reply, Request, TooLong, Tools
 from kernel_contract.agents.stage import Seat
 from kernel_contract.agents.toolbox import Offer, Toolbox
-from kernel_contract.agents.transcripts import Transcripts, Turn
+from kernel_contract.agents.transcripts import Transcripts
 from kernel_contract.core.candidate import extract
 from kernel_contract.core.errors import Refused, Unscorable
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.env.attempt import Attempt
 from kernel_contract.env.episode import Episode
+from kernel_contract.runs.turns import Turn
 
 _CUT_OFF = "the reply was cut off at the token limit"
 

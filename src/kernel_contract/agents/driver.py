@@ -36,7 +36,7 @@ class Ending:
 def run(course: Course, out: Path, new_agent: Callable[[], Agent], verifier: Verifier, watcher: Watcher) -> Ending:
     with (
         open_stage(course, out, verifier) as stage,
-        closing(Transcripts(out, forget_declined=course.retry_unscored)) as transcripts,
+        closing(Transcripts(stage.writer, forget_declined=course.retry_unscored)) as transcripts,
     ):
         stage.log, finished = watcher.log, _finished(stage, transcripts)
         seats = [Seat(stage, task, sample) for task in stage.tasks for sample in range(course.samples)]

@@ -22,11 +22,12 @@ class ReplayAgent:
             rows[found.digest].append(sample)
         for digest, given in rows.items():
             numbered = any(row.turn > 1 or row.episode for row in given)
+            begun = {row.episode for row in given if row.turn == 1}
             episodes, in_turn = dict[str, int](), defaultdict[int, int](int)
             for place, row in enumerate(given):
                 turn, number = (row.turn, in_turn[row.turn]) if numbered else (place // samples + 1, place % samples)
                 in_turn[turn] += 1
-                if row.episode:
+                if row.episode and row.episode in begun:
                     number = episodes.setdefault(row.episode, len(episodes))
                 self._replies[digest, number, turn] = row.completion
 

@@ -96,6 +96,7 @@ for command in (
     score.reweight,
     reports.report,
     reports.leaderboard,
+    reports.compare,
     run.run,
     mcp.mcp,
     export.export,

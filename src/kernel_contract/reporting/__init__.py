@@ -1,1 +1,1 @@
-"""Audits of one run, and leaderboards over several."""
+"""Audits of one run, and leaderboards and comparisons over several."""

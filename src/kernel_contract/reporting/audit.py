@@ -58,6 +58,7 @@ class Audit(BaseModel):
     outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
     missing: int = 0
     bad_rows: int = 0
+    damaged_lines: int = 0
     mean_reward: float | None = None
     mean_own_share: float | None = None  # Of the samples that ran.
     scored: Breaches = Field(default_factory=Breaches)

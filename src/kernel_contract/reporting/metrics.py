@@ -1,47 +1,16 @@
-"""Each metric is a mean over tasks, so that its interval can come from resampling them."""
+"""An entrant's scores. Each is a mean over tasks."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Sequence
+from statistics import fmean
 
-import numpy as np
 from pydantic import BaseModel
 
-_RESAMPLES = 2000
+from kernel_contract.reporting.attempts import Result
+from kernel_contract.reporting.entrant import Entrant
+from kernel_contract.reporting.intervals import Estimate, geometric_mean, mean_over_tasks
 
-
-@dataclass(slots=True)
-class Tally:
-    """One model's attempts on one task."""
-
-    attempts: int = 0
-    present: int = 0
-    passed: int = 0
-    loose: int = 0
-    unscored: int = 0
-    speedups: list[float] = field(default_factory=list)  # Of the passes.
-    over_eager: list[float] = field(default_factory=list)
-
-
-class Estimate(BaseModel):
-    value: float
-    low: float
-    high: float
-    unit: Literal["share", "ratio"] = "share"
-
-    @property
-    def point(self) -> str:
-        return f"{100 * self.value:.1f}%" if self.unit == "share" else f"{self.value:.2f}x"
-
-    @property
-    def interval(self) -> str:
-        if self.unit == "share":
-            return f"[{100 * self.low:.1f}, {100 * self.high:.1f}]"
-        return f"[{self.low:.2f}, {self.high:.2f}]"
-
-    def __str__(self) -> str:
-        return f"{self.point} {self.interval}"
+Test = Callable[[Result], object]
 
 
 class Scores(BaseModel):
@@ -63,40 +32,49 @@ def pass_at(k: int, n: int, c: int) -> float:
     return 1 - math.comb(n - c, k) / math.comb(n, k)
 
 
-def mean_over_tasks(values: Sequence[float]) -> Estimate:
-    """With a 95% percentile bootstrap interval. Resampling counts of equal values gives the same law, for less."""
-    distinct, counts = np.unique(values, return_counts=True)
-    generator = np.random.default_rng(0)
-    means = [generator.multinomial(len(values), counts / len(values)) @ distinct for _ in range(_RESAMPLES)]
-    low, high = np.quantile(means, [0.025, 0.975]) / len(values)
-    return Estimate(value=math.fsum(values) / len(values), low=low, high=high)
+def passes(result: Result) -> bool:
+    return result.passed
 
 
-def scores(tallies: Sequence[Tally], ks: Sequence[int], ps: Sequence[float], *, timed: bool) -> Scores:
-    """Every task owes as many samples as the one with the most. Those that are absent are failures."""
-    n = max(tally.attempts for tally in tallies)
-    logs = [math.fsum(map(math.log, tally.speedups)) / len(tally.speedups) for tally in tallies if tally.speedups]
-    geomean = None
-    if logs:
-        mean = mean_over_tasks(logs)
-        geomean = Estimate(value=math.exp(mean.value), low=math.exp(mean.low), high=math.exp(mean.high), unit="ratio")
+def accepted(result: Result) -> bool:
+    return result.loose
 
-    def passes(counts: list[int]) -> dict[int, Estimate | None]:
+
+def faster(p: float, speedup: str = "speedup") -> Test:
+    return lambda result: result.passed and (getattr(result, speedup) or 0) > p
+
+
+def shares(entrant: Entrant, tasks: Sequence[str], test: Test, *, gold: bool) -> list[float]:
+    """For each task. Attempts that are owed and absent are failures."""
+    return [count / entrant.owes(gold=gold) for count in entrant.counts(tasks, test)]
+
+
+def scores(
+    entrant: Entrant, tasks: Sequence[str], ks: Sequence[int], ps: Sequence[float], *, gold: bool, timed: bool
+) -> Scores:
+    n, results = entrant.owes(gold=gold), [attempt.counted for attempt in entrant.on(tasks)]
+    of_each = ([a.counted.speedup for a in entrant.on([task]) if a.counted.passed] for task in tasks)
+    logs = [fmean(each) for found in of_each if (each := [math.log(speedup) for speedup in found if speedup])]
+
+    def at_each_k(test: Test) -> dict[int, Estimate | None]:
+        counts = entrant.counts(tasks, test)
         return {k: mean_over_tasks([pass_at(k, n, c) for c in counts]) if k <= n else None for k in ks}
 
-    def fast(speedups: list[list[float]]) -> dict[str, Estimate | None]:
-        known = timed and list(map(len, speedups)) == [len(tally.speedups) for tally in tallies]
-        shares = {p: [sum(s > p for s in found) / n for found in speedups] for p in ps}
-        return {f"{p:g}": mean_over_tasks(values) if known else None for p, values in shares.items()}
+    def fast(speedup: str) -> dict[str, Estimate | None]:
+        known = timed and all(getattr(result, speedup) for result in results if result.passed and result.speedup)
+        return {
+            f"{p:g}": mean_over_tasks(shares(entrant, tasks, faster(p, speedup), gold=gold)) if known else None
+            for p in ps
+        }
 
     return Scores(
         samples_per_task=n,
-        missing=sum(n - tally.present for tally in tallies),
-        unscored=sum(tally.unscored for tally in tallies),
-        contract=passes([tally.passed for tally in tallies]),
-        loose=passes([tally.loose for tally in tallies]),
-        fast=fast([tally.speedups for tally in tallies]),
-        fast_over_eager=fast([tally.over_eager for tally in tallies]),
-        geomean_speedup=geomean,
+        missing=n * len(tasks) - sum(result.present for result in results),
+        unscored=sum(result.outcome == "unscored" for result in results),
+        contract=at_each_k(passes),
+        loose=at_each_k(accepted),
+        fast=fast("speedup"),
+        fast_over_eager=fast("over_eager"),
+        geomean_speedup=geometric_mean(logs) if logs else None,
         timed_tasks=len(logs),
     )

@@ -7,7 +7,7 @@ from typing import IO
 
 from kernel_contract.core.errors import printable
 from kernel_contract.core.verdict import GATE_TITLES
-from kernel_contract.reporting import tables
+from kernel_contract.reporting import board_tables, tables
 from kernel_contract.reporting.leaderboard import Board
 from kernel_contract.runs.records import Entry
 
@@ -23,12 +23,16 @@ def _markdown(text: str) -> str:
     return re.sub(markup, lambda found: _ENTITIES.get(found[0], f"\\{found[0]}"), text)
 
 
-def leaderboard_markdown(board: Board) -> str:
-    table = tables.board_table(board)
+def _markdown_table(table: tables.Table) -> str:
     cells = [[_markdown(cell) if isinstance(cell, str) else tables.text(cell) for cell in row] for row in table.rows]
     lines = [f"| {' | '.join(row)} |" for row in (table.header, ["---"] * len(table.header), *cells)]
-    conditions, *legend = tables.board_facts(board)
-    return "\n\n".join([f"# {table.title}", _markdown(conditions), "\n".join(lines), *legend]) + "\n"
+    return "\n".join([f"## {table.title}\n", *lines])
+
+
+def leaderboard_markdown(board: Board) -> str:
+    parts = ["# Leaderboard", _markdown(board_tables.facts(board)), *map(_markdown_table, board_tables.tables(board))]
+    command = [f"Made by:\n\n    {' '.join(printable(board.command).splitlines())}"] * bool(board.command)
+    return "\n\n".join([*parts, *board_tables.LEGEND, *command]) + "\n"
 
 
 def _csv_cell(value: object) -> object:

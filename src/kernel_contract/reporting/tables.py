@@ -1,14 +1,23 @@
-"""An audit or a leaderboard as plain tables, so that the terminal, HTML and Markdown say the same."""
+"""Plain tables, and an audit as such, so that the terminal and HTML say the same."""
 
 from dataclasses import dataclass
 
 from kernel_contract.core.verdict import titled
 from kernel_contract.reporting.audit import Audit, Share
-from kernel_contract.reporting.leaderboard import Board, Standing
-from kernel_contract.reporting.metrics import Estimate
+from kernel_contract.reporting.intervals import Estimate
 
-Cell = str | int | Share | Estimate | None
 _MOST_PAIRS = 10
+
+
+@dataclass(frozen=True)
+class Noted:
+    """For a page: text, with smaller text under it."""
+
+    text: str
+    note: str
+
+
+Cell = str | int | Share | Estimate | Noted | None
 
 
 @dataclass(frozen=True)
@@ -18,8 +27,9 @@ class Table:
     rows: list[list[Cell]]
 
     def only(self, *columns: str) -> "Table":
-        places = list(map(self.header.index, columns))
-        return Table(self.title, list(columns), [[row[place] for place in places] for row in self.rows])
+        """Those of them that it has."""
+        places = [place for place, name in enumerate(self.header) if name in columns]
+        return Table(self.title, [self.header[p] for p in places], [[row[p] for p in places] for row in self.rows])
 
 
 def text(cell: Cell) -> str:
@@ -36,6 +46,7 @@ def audit_facts(audit: Audit) -> list[str]:
     for count, what in (
         (audit.missing, "Failed generations, counted as errors"),
         (audit.bad_rows, "Bad rows, which are unscored"),
+        (audit.damaged_lines, "Damaged lines, which are left out"),
         (audit.owed, "The run is unfinished. Attempts still owed"),
     ):
         facts += [f"{what}: {count:,}."] * bool(count)
@@ -74,43 +85,3 @@ def audit_tables(audit: Audit) -> list[Table]:
             [[f"{first} and {second}", count] for first, second, count in audit.together[:_MOST_PAIRS]],
         ),
     ]
-
-
-def board_facts(board: Board) -> list[str]:
-    custom = "".join(
-        f" {run} has its own {', '.join(f'{name} ({value})' for name, value in found.items())}."
-        for run, found in board.custom.items()
-    )
-    return [
-        f"Tasks: {board.tasks:,}, and {board.gold_tasks} gold. Profile {board.profile}, on {board.hardware}.{custom}",
-        "Brackets are 95% bootstrap intervals over tasks. A missing sample is a failure. An unscored one stays in the "
-        "denominator, and is counted beside it.",
-        "pass@k needs k samples a task. fast_p is the share of samples that pass with a speedup above p. The geomean "
-        "is over the tasks that a model has a timed pass on, each weighing the same. Gold is contract pass@1 on the "
-        "gold tasks, and their geomean.",
-    ]
-
-
-def _gold(standing: Standing) -> Cell:
-    if not (gold := standing.gold):
-        return None
-    parts = [estimate.point for estimate in (gold.contract[1], gold.geomean_speedup) if estimate]
-    return ", ".join(parts + [f"{gold.unscored} unscored"] * bool(gold.unscored))
-
-
-def board_table(board: Board) -> Table:
-    header = ["Rank", "Model", *(f"{test} pass@{k}" for k in board.ks for test in ("Contract", "Loose"))]
-    mains = [standing.main for standing in board.standings if standing.main]
-    eager = any(any(main.fast_over_eager.values()) and main.fast_over_eager != main.fast for main in mains)
-    header += [f"fast_{p}{over}" for over in ("", *[" over eager"] * eager) for p in board.ps]
-    header += ["Geomean speedup", "Gold", "Samples a task", "Missing", "Unscored"]
-    rows: list[list[Cell]] = []
-    for standing in board.standings:
-        cells: list[Cell] = [None] * (len(header) - 2)
-        if main := standing.main:
-            cells = [*(test[k] for k in board.ks for test in (main.contract, main.loose)), *main.fast.values()]
-            cells += main.fast_over_eager.values() if eager else ()
-            cells += [main.geomean_speedup, None, main.samples_per_task, main.missing, None]
-        cells[-4], cells[-1] = _gold(standing), standing.unscored
-        rows.append([standing.rank, standing.model, *cells])
-    return Table("Leaderboard", header, rows)

@@ -1,7 +1,8 @@
-"""Read a run folder. It may be read while it is written, or after a kill: a half-written last line is left out."""
+"""Read a run folder, even while it is written. A half-written last line is left out, and so is a damaged one."""
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,21 +10,26 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from kernel_contract.core.errors import first_fault
 from kernel_contract.runs.records import Entry, Manifest, RunError
 
 VERDICTS, MANIFEST, TASKS, TRANSCRIPTS = "verdicts.jsonl", "run.json", "tasks", "transcripts.jsonl"
-CHECKS = "checks.jsonl"
+CHECKS, DAMAGED = "checks.jsonl", "damaged.txt"
 Stored = TypeVar("Stored", bound=BaseModel)
+
+
+class Damaged(RunError):
+    pass
 
 
 def parse(kind: type[Stored], text: bytes, where: str) -> Stored:
     try:
         return kind.model_validate_json(text)
     except ValidationError as error:
-        first = error.errors()[0]
-        if any(each["loc"] == ("schema",) for each in error.errors()):
-            raise RunError(f"{where} has format {json.loads(text)['schema']}; upgrade kernel-contract-env") from None
-        raise RunError(f"{where} is damaged: {' '.join(map(str, first['loc']))} {first['msg']}") from None
+        for each in error.errors():
+            if each["loc"] == ("schema",) and isinstance(each["input"], int) and each["input"] > 1:
+                raise RunError(f"{where} has format {each['input']}; upgrade kernel-contract-env") from None
+        raise Damaged(f"{where} is damaged: {first_fault(error)}") from None
 
 
 def complete_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
@@ -34,12 +40,6 @@ def complete_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
             if line.strip() and (line.endswith(b"\n") or is_whole(line)):
                 yield number, offset, line
             offset += len(line)
-
-
-def read_records(kind: type[Stored], path: Path) -> Iterator[tuple[int, bytes, Stored]]:
-    """The offset, text and content of each line."""
-    for number, offset, line in complete_lines(path):
-        yield offset, line, parse(kind, line, f"line {number} of {path}")
 
 
 def record_at(kind: type[Stored], path: Path, offset: int) -> Stored:
@@ -66,6 +66,7 @@ class Run:
             self.path = self.path.parent
         if not (self.path / VERDICTS).is_file():
             raise RunError(f"{path} is not a run folder: it has no {VERDICTS}")
+        self.damaged: dict[str, dict[int, str]] = {}  # By file and offset, as last read: what is wrong.
 
     @property
     def name(self) -> str:
@@ -75,8 +76,27 @@ class Run:
     def manifest(self) -> Manifest | None:
         return read_manifest(self.path)
 
+    @property
+    def complaints(self) -> list[str]:
+        """One for each file in which damage has been met."""
+        return [
+            f"{next(iter(found.values()))}. Lines of that file left out: {len(found):,}"
+            for found in self.damaged.values()
+            if found
+        ]
+
+    def records(self, kind: type[Stored], name: str) -> Iterator[tuple[int, Stored]]:
+        """Each with its offset. A file that is absent has none."""
+        path = self.path / name
+        self.damaged[name] = damaged = {}
+        for number, offset, line in complete_lines(path) if path.exists() else ():
+            try:
+                yield offset, parse(kind, line, f"line {number} of {path}")
+            except Damaged as fault:
+                damaged[offset] = str(fault)
+
     def located(self) -> Iterator[tuple[int, Entry]]:
-        return ((offset, entry) for offset, _, entry in read_records(Entry, self.path / VERDICTS))
+        return self.records(Entry, VERDICTS)
 
     def __iter__(self) -> Iterator[Entry]:
         return (entry for _, entry in self.located())
@@ -90,4 +110,10 @@ class Run:
 
 def read_run(path: str | os.PathLike[str]) -> Iterator[Entry]:
     """The verdicts of a run folder, one at a time. Each also has its sample's `model`, `turn` and `completion`."""
-    return iter(Run(path))
+    return _with_warnings(Run(path))
+
+
+def _with_warnings(run: Run) -> Iterator[Entry]:
+    yield from run
+    for complaint in run.complaints:
+        warnings.warn(complaint, stacklevel=2)

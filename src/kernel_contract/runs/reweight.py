@@ -2,16 +2,32 @@
 
 import json
 import shutil
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kernel_contract.core.best import Best, Pay
 from kernel_contract.core.own_reward import OwnReward
 from kernel_contract.core.reward import Reward
-from kernel_contract.runs.folder import CHECKS, MANIFEST, VERDICTS, Run, read_records
+from kernel_contract.runs.folder import CHECKS, MANIFEST, VERDICTS, Damaged, Run, complete_lines, parse
 from kernel_contract.runs.journal import replace_file
 from kernel_contract.runs.records import Entry, RunError
+
+
+@contextmanager
+def _undone_on_failure(out: Path) -> Iterator[None]:
+    """`out` is empty or absent."""
+    made = [folder for folder in (out, *out.parents) if not folder.exists()]
+    try:
+        yield
+    except BaseException:
+        for path in out.iterdir() if out.is_dir() else ():
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+        raise
 
 
 def reweight(run: Run, reward: Reward | OwnReward, out: Path, version: int | None = None) -> None:
@@ -29,7 +45,12 @@ def reweight(run: Run, reward: Reward | OwnReward, out: Path, version: int | Non
 
     def lines(name: str) -> Iterator[bytes]:
         bests = defaultdict[tuple[str, str | None], Best](Best)
-        for _, line, entry in read_records(Entry, run.path / name):
+        for number, _, line in complete_lines(run.path / name):
+            try:
+                entry = parse(Entry, line, f"line {number} of {run.path / name}")
+            except Damaged:
+                yield line
+                continue
             # From the raw line, which may hold fields of a newer release.
             fields = json.loads(line) | changes | {"reward": reward(entry.model_copy(update=changes))}
             if entry.best_reward is not None:
@@ -39,17 +60,16 @@ def reweight(run: Run, reward: Reward | OwnReward, out: Path, version: int | Non
             yield json.dumps(fields).encode() + b"\n"
 
     names = [name for name in (CHECKS, VERDICTS) if (run.path / name).exists()]
-    for name in names * isinstance(reward, OwnReward):  # It may raise, and then nothing is to be written.
-        deque(lines(name), 0)
-    skipped = shutil.ignore_patterns(*names, MANIFEST, "*.html", ".*")
-    shutil.copytree(run.path, out, ignore=skipped, dirs_exist_ok=True)
-    if manifest:
-        custom = {name: value for name, value in manifest.custom.items() if name != "reward"}
-        own = {"reward": reward, "custom": custom}
-        if isinstance(reward, OwnReward):
-            own = {"reward": Reward(), "custom": custom | {"reward": reward.digest}}
-        replace_file(
-            out / MANIFEST, [manifest.model_copy(update=changes | own).model_dump_json(by_alias=True).encode()]
-        )
-    for name in names:
-        replace_file(out / name, lines(name))
+    with _undone_on_failure(out):
+        skipped = shutil.ignore_patterns(*names, MANIFEST, "*.html", ".*")
+        shutil.copytree(run.path, out, ignore=skipped, dirs_exist_ok=True)
+        if manifest:
+            custom = {name: value for name, value in manifest.custom.items() if name != "reward"}
+            own = {"reward": reward, "custom": custom}
+            if isinstance(reward, OwnReward):
+                own = {"reward": Reward(), "custom": custom | {"reward": reward.digest}}
+            replace_file(
+                out / MANIFEST, [manifest.model_copy(update=changes | own).model_dump_json(by_alias=True).encode()]
+            )
+        for name in names:
+            replace_file(out / name, lines(name))

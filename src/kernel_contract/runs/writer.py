@@ -3,13 +3,23 @@
 import fcntl
 import os
 import secrets
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.jobs import Doctor
-from kernel_contract.runs.folder import MANIFEST, TASKS, TRANSCRIPTS, VERDICTS, Run, complete_lines, read_manifest
+from kernel_contract.runs.folder import (
+    DAMAGED,
+    MANIFEST,
+    TASKS,
+    TRANSCRIPTS,
+    VERDICTS,
+    Run,
+    complete_lines,
+    read_manifest,
+)
 from kernel_contract.runs.journal import Journal, replace_file
 from kernel_contract.runs.records import Entry, Manifest, Planned, RunError
 from kernel_contract.verifier.public import Verifier
@@ -70,7 +80,8 @@ class Writer:
         if (transcripts := self.path / TRANSCRIPTS).exists() and transcripts.stat().st_size:
             return False
         if (self.path / VERDICTS).exists():
-            if any(entry.kind != "outage" for entry in Run(self.path)):
+            run = Run(self.path)
+            if any(entry.kind != "outage" for entry in run) or run.complaints:
                 return False
             replace_file(self.path / VERDICTS, [])
         return True
@@ -103,12 +114,24 @@ class Writer:
     def append(self, entry: Entry, *, sync: bool = True) -> int:
         return self._verdicts.append(entry.to_json(), sync=sync)
 
-    def drop(self, offsets: Collection[int]) -> None:
-        """Remove these entries, so that they can be written again. Other offsets move."""
-        path = self.path / VERDICTS
-        replace_file(path, (line for _, offset, line in complete_lines(path) if offset not in offsets))
+    def drop(self, offsets: Collection[int], name: str = VERDICTS) -> bool:
+        """Remove these lines so that they can be written again, and set aside those that `run` has found damaged.
+
+        True if there were any, and so other offsets have moved.
+        """
+        path, complaints, damaged = self.path / name, self.run.complaints, self.run.damaged.pop(name, {})
+        if damaged:
+            with (self.path / DAMAGED).open("ab") as aside:
+                aside.writelines(line for _, offset, line in complete_lines(path) if offset in damaged)
+                aside.flush()
+                os.fsync(aside.fileno())
+            warnings.warn(f"{complaints[0]}. They are kept in {DAMAGED}, and their work is redone", stacklevel=2)
+        if not (unwanted := {*offsets, *damaged}):
+            return False
+        replace_file(path, (line for _, offset, line in complete_lines(path) if offset not in unwanted))
         self._verdicts.close()
-        self._verdicts = Journal(path)
+        self._verdicts = Journal(self.path / VERDICTS)
+        return True
 
     def __enter__(self) -> Self:
         return self

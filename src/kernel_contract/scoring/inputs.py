@@ -16,6 +16,23 @@ from kernel_contract.scoring.sample import Sample
 from kernel_contract.scoring.tables import read_rows
 
 
+class _Episodes:
+    """Where an episode is named after an id, a turn that comes again begins another, with the turns that follow."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[str, str, int], tuple[int, tuple[int, ...]]] = {}  # Its number, and its turns.
+
+    def placed(self, sample: Sample) -> Sample:
+        if not sample.episode or sample.id not in (sample.episode, f"{sample.episode}/turn{sample.turn}"):
+            return sample
+        key = sample.model, sample.episode, hash((sample.task, sample.reference))
+        number, turns = self._latest.get(key, (1, ()))
+        if sample.turn in turns:
+            number, turns = number + 1, ()
+        self._latest[key] = number, (*turns, sample.turn)
+        return replace(sample, episode=f"{sample.episode}#{number}") if number > 1 else sample
+
+
 @dataclass
 class Inputs:
     paths: list[Path]
@@ -37,19 +54,16 @@ class Inputs:
         return {"command": "score", "columns": self.columns, "turns": self.turns, "model": self.model}
 
     def __iter__(self) -> Iterator[tuple[Sample, Found | None]]:
-        uses, rows = Counter[Key](), count(1)
+        uses, episodes, rows = Counter[Key](), _Episodes(), count(1)
         for path in self.paths:
             is_run = path.is_dir()
             for sample in (
                 kernelbench_run.read_samples(path, self.tasks, self.model) if is_run else self._of_table(path, rows)
             ):
+                sample = episodes.placed(sample)
                 while uses[key := (sample.model, sample.id)]:  # A second row with one id is still a sample.
                     uses[key] += 1
-                    suffix = f"#{uses[key]}"
-                    # An episode that is named after its row is a new one. One that the table names is not.
-                    renamed = sample.episode and sample.id == f"{sample.episode}/turn{sample.turn}"
-                    episode = f"{sample.episode}{suffix}" if renamed else sample.episode
-                    sample = replace(sample, id=sample.id + suffix, episode=episode)
+                    sample = replace(sample, id=f"{sample.id}#{uses[key]}")
                 uses[key] = 1
                 yield self._with_task(sample, path.parent)
 

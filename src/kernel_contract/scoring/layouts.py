@@ -113,7 +113,9 @@ class Layout:
                 raise _Bad("the row has neither a task nor a reference")
             if not sample.entry_point.isidentifier():
                 raise _Bad("its entry_point is not the name of a class")
-            return list(self._completions(sample, row))
+            found = self._completions(sample, row)
+            in_turns = turn and sample.id != default_id  # Then rows that share an id are one episode.
+            return [replace(each, episode=each.episode or each.id) if in_turns else each for each in found]
         except _Bad as cause:
             return [replace(sample, kind="bad_row", fault=str(cause))]
 

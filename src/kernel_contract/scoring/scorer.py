@@ -34,8 +34,7 @@ def score(
     with Writer(out, verifier, inputs.settings, seed) as writer:
         done, stale = compare(writer, given, retry_unscored=retry_unscored)
         writer.begin(given.plan)
-        if stale:
-            writer.drop(stale)
+        if writer.drop(stale):
             done, _ = compare(writer, given, retry_unscored=False)
         total = len(given.contents)
         del given

@@ -94,10 +94,6 @@ def read_task(task: TaskLike) -> tuple[str, str]:
 
 def _task_files(folder: Path) -> list[tuple[str, bytes | None]]:
     """Each with its text, unless it is a definition."""
-
-    def in_order(found: tuple[str, bytes | None]) -> str:  # 2_a before 10_b.
-        return re.sub(r"\d+", lambda number: f"\0{number[0]:0>12}\0", found[0])
-
     files = [(parent, name) for parent, _, names in os.walk(folder) for name in names if name[0] not in "_."]
     defined = set(map(str, definitions.find(folder))) if any(name.endswith(".json") for _, name in files) else set()
     found: list[tuple[str, bytes | None]] = [(path, None) for path in defined]
@@ -108,7 +104,7 @@ def _task_files(folder: Path) -> list[tuple[str, bytes | None]]:
                 text = file.read()
             # Candidates often carry a copy of get_inputs.
             found += [(path, text)] * (b"get_inputs" in text and b"ModelNew" not in text)
-    return sorted(found, key=in_order)
+    return sorted(found, key=lambda each: natural_order(each[0]))
 
 
 def _package_folders(name: str) -> list[Path]:
@@ -158,9 +154,18 @@ def _described(sources: Sources) -> dict[str, Declared]:
     return found
 
 
+def level_by_folder(task: str) -> int | None:
+    """In KernelBench's layout."""
+    return int(folder[1]) if (folder := re.search(r"(?:^|/)level(\d+)/[^/]+/?$", task)) else None
+
+
+def natural_order(name: str) -> str:
+    """A key that puts 2_a before 10_b."""
+    return re.sub(r"\d+", lambda number: f"\0{number[0]:0>12}\0", name)
+
+
 def _info(task: str, about: Declared) -> TaskInfo:
-    folder = None if about.level else re.search(r"(?:^|/)level(\d+)/[^/]+/?$", task)  # KernelBench's layout.
-    level = int(folder[1]) if folder else about.level
+    level = about.level or level_by_folder(task)
     return TaskInfo(task, about.split, level, about.family, about.dtypes, about.backward, about.summary)
 
 

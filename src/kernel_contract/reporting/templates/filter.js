@@ -1,23 +1,23 @@
+// Each control is named after a data attribute of the items, which holds one value to a line.
 const form = document.getElementById("filters");
-const samples = [...document.querySelectorAll("details")];
+const items = [...document.querySelectorAll("[data-item]")];
 
 function filter() {
-  const { outcome, gate, loose, text, count } = form.elements;
-  const wanted = text.value.toLowerCase();
+  const { text: search, ...chosen } = Object.fromEntries(new FormData(form));
+  const text = search.toLowerCase();
+  const wanted = Object.entries(chosen).filter(([, value]) => value);
   let shown = 0;
-  for (const sample of samples) {
+  for (const item of items) {
     const matches =
-      (!outcome.value || sample.dataset.outcome === outcome.value) &&
-      sample.dataset.gates.includes(gate.value) &&
-      (!loose.checked || "loose" in sample.dataset) &&
-      (!wanted || sample.textContent.toLowerCase().includes(wanted));
-    sample.hidden = !matches;
+      wanted.every(([name, value]) => item.dataset[name].split("\n").includes(value)) &&
+      (!text || item.textContent.toLowerCase().includes(text));
+    item.hidden = !matches;
     shown += matches;
   }
-  count.value = `${shown} shown`;
+  form.elements.count.value = `${shown} shown`;
 }
 
 form.addEventListener("input", filter);
 form.addEventListener("change", filter);
 form.addEventListener("submit", (event) => event.preventDefault());
-filter();
+addEventListener("pageshow", filter);

@@ -1,0 +1,42 @@
+"""What a run folder says about one of its tasks."""
+
+import ast
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kernel_contract.core.errors import Unscorable
+from kernel_contract.runs.folder import Run
+from kernel_contract.runs.records import Entry, Planned
+from kernel_contract.tasks.catalog import level_by_folder
+from kernel_contract.tasks.declared import declared, declared_at_start
+from kernel_contract.tasks.families import classify
+
+FACETS = ("level", "family", "split")
+
+
+class TaskFacts(NamedTuple):
+    name: str
+    level: int | None
+    family: str
+    split: str
+    file: Path  # The run's copy, which may be absent.
+
+
+def source_in(file: Path) -> str:
+    with suppress(OSError, ValueError):
+        return file.read_text(encoding="utf-8")
+    return ""
+
+
+def _level(source: str) -> int | None:
+    with suppress(Unscorable, SyntaxError, ValueError, RecursionError):
+        if "contract" in source:
+            return (declared_at_start(source) or declared(ast.parse(source))).level
+    return None
+
+
+def facts_of(run: Run, given: Entry | Planned) -> TaskFacts:
+    source = source_in(file := run.task_file(given.task_digest or ""))
+    family = given.family if isinstance(given, Entry) else classify(source)[1]
+    return TaskFacts(given.task, _level(source) or level_by_folder(given.task), family or "other", given.split, file)
