@@ -15,12 +15,15 @@ import pyarrow.parquet
 import pytest
 import torch
 from endpoint import fails, scripted
+from offline_wandb import history, offline, table  # noqa: F401
+from records import entry
 from sources import RELU, elementwise, problem
 
 from kernel_contract import KernelContractEnv
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.jobs import Verify
-from kernel_contract.env.episode import Rules
+from kernel_contract.env.episode import Episode, Rules
+from kernel_contract.tracking.breakdown import breakdown
 from kernel_contract.trainers.rollout import Rollout
 from kernel_contract.trainers.trl import ContractReward
 from kernel_contract.trainers.verl import compute_score
@@ -126,6 +129,21 @@ def test_an_unscored_sample_is_retried_and_then_masked(borrowed, monkeypatch):
     assert scored[0]["fails_CMP-01"] == 1 and borrowed.judged.count(WRONG) == 2
 
 
+def test_a_rows_labels_come_before_its_tasks(borrowed):
+    figures, columns = {}, {"split": ["train", "test"], "task": ["level3/x", "level1/y"], "family": ["own", None]}
+    ContractReward()([""] * 2, ["a", "b"], reference=[RELU] * 2, log_metric=figures.__setitem__, **columns)
+    slices = "train/level3", "train/family/own", "test/level1", "test/family/activation"
+    assert {f"contract/{name}/reward_mean" for name in slices} <= figures.keys()
+    assert not [name for name in figures if "gate_failure" in name or "groups" in name]
+
+
+def test_a_rollout_counts_the_time_of_a_repeated_pass_once(relu):
+    passed = entry("pass", seconds=3, queue_seconds=1)
+    rollout = Rollout(Episode(SimpleNamespace(verify=lambda *_, seed: passed), relu, 0, Rules(2, stop_on_pass=False)))
+    figures = [breakdown([asyncio.run(rollout.step(RIGHT)).verdict]) for _ in range(2)]
+    assert [each.get("judge/seconds_mean") for each in figures] == [3, None]
+
+
 def test_a_rollout_retries_off_the_event_loop_and_is_paid_its_best_unless_unscored(asked, relu):
     async def play(*replies):
         rollout = await Rollout.start({}, relu, Rules(3))
@@ -140,8 +158,10 @@ def test_a_rollout_retries_off_the_event_loop_and_is_paid_its_best_unless_unscor
     assert len({each.seed for each in asked}) == 1 and threading.main_thread() not in {each.thread for each in asked}
 
 
-def test_grpo_takes_steps_evaluates_and_resumes(borrowed, relu, write, tmp_path):
+@pytest.mark.usefixtures("offline")
+def test_grpo_takes_steps_evaluates_and_resumes(borrowed, relu, write, tmp_path, monkeypatch):
     pytest.importorskip("trl")
+    import datasets
     import train_grpo
     import transformers
 
@@ -155,8 +175,22 @@ def test_grpo_takes_steps_evaluates_and_resumes(borrowed, relu, write, tmp_path)
     flags += ["--max-tokens", 1, "--prompts", 1, "--generations", 16, "--lora-rank", 2, "--learning-rate", 0.1]
     flags += ["--eval-every", 2, "--save-every", 2, "--judge-device", "auto"]
 
-    trainer = train_grpo.train(train_grpo.parse([*map(str, flags), "--steps", "2"]))
-    logged = {name: value for entry in trainer.state.log_history for name, value in entry.items()}
+    trainer = train_grpo.train(train_grpo.parse([*map(str, flags), "--steps", "2", "--wandb", "p"]))
+    # Two batches that name no split, and a gate that runs in only one of them.
+    answers, prompt = iter([WRONG] * 16 + [BROKEN] * 16), [{"role": "user", "content": "?"}]
+    with monkeypatch.context() as patch:
+        patch.setattr("kernel_contract.trainers.trl._text", lambda _: next(answers))
+        evaluated = trainer.evaluate(datasets.Dataset.from_list([{"prompt": prompt, "task": relu}] * 2))
+    shares = {name.removeprefix("eval_contract/train/"): x for name, x in evaluated.items() if "/gate_failure" in name}
+    assert shares == {"gate_failure/CMP-01": 0.5, "gate_failure_when_run/CMP-01": 1}
+    sys.modules["wandb"].finish()
+    points, (task,) = history(tmp_path), table(tmp_path, "tasks")
+    assert (task["task"], task["count"], max(point.get("samples", 0) for point in points)) == (relu, 32, 32)
+    assert {row["code"] for row in table(tmp_path, "failures")} >= {WRONG, BROKEN}
+    keys = {name for point in points for name in point}
+    assert {"train/contract/train/groups/no_spread", "eval/contract/gold/family/activation/reward_mean"} <= keys
+    assert "train/contract/train/judge/queue_seconds_mean" in keys and not [name for name in keys if "EXC-01" in name]
+    logged = {name: value for step in trainer.state.log_history for name, value in step.items()}
     assert trainer.state.global_step == 2 and 0 < logged["rewards/kernel_contract/mean"] < 0.1
     assert logged["contract/train/gate_failure/CMP-01"] == pytest.approx(10 * logged["reward"], rel=1e-3)
     assert {f"eval_contract/{split}/accepted/contract" for split in ("test", "gold")} <= logged.keys()

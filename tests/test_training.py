@@ -8,6 +8,7 @@ import sys
 import httpx
 import pytest
 import torch
+from offline_wandb import history, offline, table  # noqa: F401
 from sources import RELU, elementwise
 
 from kernel_contract.core.cache_folder import cache_folder
@@ -37,6 +38,7 @@ def trained(kcontract, folder, relu, *flags):
     return steps
 
 
+@pytest.mark.usefixtures("offline")
 def test_grpo_takes_steps_on_episodes_with_tools(kcontract, relu, tmp_path):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -55,11 +57,16 @@ def test_grpo_takes_steps_on_episodes_with_tools(kcontract, relu, tmp_path):
 
     only_calls = json.dumps({"generation_kwargs": {"suppress_tokens": list(range(len(letters)))}})
     flags = "--budget", 2, "--generations", 8, "--max-tokens", 1500, "--config", only_calls
-    first, _ = trained(kcontract, tmp_path, relu, *flags)
+    first, _ = trained(kcontract, tmp_path, relu, *flags, "--wandb", "p")
     assert 0 < first["reward"] < 0.1 and first["contract/train/gate_failure/CMP-01"] == pytest.approx(
         10 * first["reward"]
     )
     assert first["contract/train/turn1/outcome/wrong"] > 0 and "contract/train/turn2/gate_failure/CMP-01" in first
+    sys.modules["wandb"].finish()
+    point = next(row for row in history(tmp_path) if "samples" in row)
+    assert (point["samples"], point["groups/count"], first["contract/train/groups/no_spread"]) == (8, 1, 0)
+    assert point["train/turn1/outcome/wrong"] == pytest.approx(first["contract/train/turn1/outcome/wrong"])
+    assert any(row["code"] == WRONG and "should be" in row["counterexample"] for row in table(tmp_path, "failures"))
     refusal = kcontract("train", "--model", tmp_path, "--out", tmp_path / "out", "--judge-device", "auto", status=2)
     assert "was started with" in refusal.stderr
 

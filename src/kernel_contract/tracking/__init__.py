@@ -1,1 +1,1 @@
-"""Gate breakdowns for experiment trackers."""
+"""Figures and tables for experiment trackers. `docs/wandb.md` lists them."""

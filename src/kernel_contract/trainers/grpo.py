@@ -114,10 +114,11 @@ def _record(options: argparse.Namespace, custom: dict[str, str]) -> None:
         path.write_text(json.dumps(ours))
 
 
-def _rewarding(verifier: Verifier, budget: int) -> dict[str, Any]:
+def _rewarding(verifier: Verifier, budget: int, log: WandbLog) -> dict[str, Any]:
     if budget:
-        return {"environment_factory": partial(ContractEnvironment, verifier, budget=budget), "reward_funcs": log_turns}
-    return {"reward_funcs": ContractReward(verifier, log=WandbLog(None))}
+        environment = partial(ContractEnvironment, verifier, budget=budget, log=log)
+        return {"environment_factory": environment, "reward_funcs": log_turns}
+    return {"reward_funcs": ContractReward(verifier, log=log)}
 
 
 def train(options: argparse.Namespace) -> Any:
@@ -135,7 +136,10 @@ def train(options: argparse.Namespace) -> Any:
     if options.wandb:
         os.environ["WANDB_PROJECT"] = options.wandb
     own = {"gates": options.gates, "extra_gates": options.extra_gate, "reward": options.reward}
-    with new_verifier(**judges(options, gpus), **{name: x for name, x in own.items() if x}) as verifier:
+    with (
+        new_verifier(**judges(options, gpus), **{name: x for name, x in own.items() if x}) as verifier,
+        WandbLog(None) as log,
+    ):
         _record(options, verifier.desk.custom | prompting.custom)
         try:
             curriculum = Curriculum(list_tasks(options.tasks, split="train")) if options.curriculum else None
@@ -159,7 +163,7 @@ def train(options: argparse.Namespace) -> Any:
             args=config,
             eval_dataset=Dataset.from_list(evaluation) if held_out else None,
             peft_config=lora if options.lora_rank else None,
-            **_rewarding(verifier, options.budget),
+            **_rewarding(verifier, options.budget, log),
         )
         last = get_last_checkpoint(str(options.out)) if options.out.is_dir() else None
         if last and not curriculum and Path(last, FILE).exists():

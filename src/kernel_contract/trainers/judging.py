@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,9 +47,14 @@ def shared_verifier(options: dict[str, Any]) -> Verifier:
 def judge(verifier: Verifier, tasks: Sequence[TaskLike], replies: Sequence[str]) -> list[Verdict]:
     """A repeated pair is judged once."""
     seeds = {task: verifier.desk.group_seed(task) for task in dict.fromkeys(tasks)}
+    asked = time.monotonic()
 
     def verdict_of(pair: tuple[TaskLike, str]) -> Verdict:
-        return Episode(verifier, pair[0], seeds[pair[0]], Rules()).judge(pair[1], insist=True)
+        held = time.monotonic() - asked  # There is a thread for each judge, so the batch's queue is here.
+        verdict = Episode(verifier, pair[0], seeds[pair[0]], Rules()).judge(pair[1], insist=True)
+        if verdict.queue_seconds is None:
+            return verdict
+        return verdict.model_copy(update={"queue_seconds": round(verdict.queue_seconds + held, 6)})
 
     distinct = list(dict.fromkeys(pairs := list(zip(tasks, replies, strict=True))))
     found = dict(zip(distinct, in_order(verdict_of, distinct, verifier.jobs), strict=True))

@@ -37,5 +37,7 @@ class Rollout:
     async def step(self, reply: str) -> Step:
         step = await asyncio.wrap_future(waiting.submit(self._episode.step, reply, insist=True))
         warn_of_unscored([step.verdict])
+        if any(step.verdict is earlier.verdict for earlier in self.steps):  # A pass that was not judged again.
+            step = step._replace(verdict=step.verdict.model_copy(update={"seconds": 0.0, "queue_seconds": None}))
         self.steps.append(step)
         return step

@@ -1,18 +1,18 @@
 """For TRL's GRPOTrainer: a reward function for one turn, and an environment with tools for many."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from kernel_contract.core.errors import BadOption, Unscorable
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.env.attempt import Attempt
+from kernel_contract.env.attempt import Attempt, Book, Call
 from kernel_contract.env.prompting import Prompting, as_text
-from kernel_contract.tracking.breakdown import breakdown
+from kernel_contract.tracking.labelled import labelled
 from kernel_contract.tracking.wandb_log import WandbLog
 from kernel_contract.trainers.judging import judge, new_verifier, shared_verifier, waiting
+from kernel_contract.trainers.trl_log import from_row, log_batch
 from kernel_contract.verifier.public import Verifier
 
 __all__ = ["ContractEnvironment", "ContractReward", "log_turns"]
@@ -31,7 +31,7 @@ class ContractReward:
     """Each row needs a `reference` (a task's source) or a `task` (its id or path). TRL masks the Nones that it gives.
 
     Keyword arguments go to a Verifier of its own, or with `url` to a RemoteVerifier. Pass `verifier` instead to share
-    one. Gate breakdowns go to the trainer's own log; `log` adds W&B's histograms and table of failures.
+    one. Gate breakdowns go to the trainer's own log; `log` adds W&B's histograms and tables.
     """
 
     __name__ = "kernel_contract"
@@ -55,46 +55,49 @@ class ContractReward:
         given = [a or b for a, b in zip(columns.get("reference", absent), columns.get("task", absent), strict=True)]
         if not all(given):
             raise ValueError(_NO_TASK)
-        verdicts = judge(self.verifier, given, list(map(_text, completions)))
-        splits = [split or "train" for split in columns.get("split", absent)]
-        for split in sorted(set(splits)):
-            named = zip(verdicts, splits, columns.get("task", absent), strict=True)
-            part = [
-                verdict.model_copy(update={"task": task or verdict.task}) for verdict, of, task in named if of == split
-            ]
-            if log_metric:
-                for name, value in breakdown(part).items():
-                    log_metric(f"contract/{split}/{name}", value)
-            if self._log and split == "train":
-                self._log.log(part)
+        verdicts = judge(self.verifier, given, replies := list(map(_text, completions)))
+        samples = [from_row(labelled(verdict, completion=replies[n]), columns, n) for n, verdict in enumerate(verdicts)]
+        log_batch(samples, log_metric, self._log)
         if log_extra:
             log_extra("outcome", [verdict.outcome for verdict in verdicts])
             log_extra("failed_gates", [" ".join(verdict.failures) for verdict in verdicts])
         return [verdict.reward for verdict in verdicts]
 
 
+class _Submitted(Book):
+    code = ""
+
+    def keep(self, call: Call, number: int, code: str, verdict: Verdict) -> None:
+        if call == "submission":
+            self.code = code
+
+
 class ContractEnvironment:
     """For `environment_factory`. A rollout checks and profiles up to `budget` kernels, and is paid for its submission.
 
     Keyword arguments go to a Verifier that all rollouts share, or with `url` to a RemoteVerifier. TRL takes every
-    public method for a tool, and shows the policy its docstring.
+    public method for a tool, and shows the policy its docstring. With `log`, `log_turns` adds W&B's
+    histograms and tables.
     """
 
     attempt: Attempt
 
-    def __init__(self, verifier: Verifier | None = None, *, budget: int = 4, **options: Any) -> None:
+    def __init__(
+        self, verifier: Verifier | None = None, *, budget: int = 4, log: WandbLog | None = None, **options: Any
+    ) -> None:
         if verifier and options:
             raise ValueError(f"{', '.join(options)} cannot be combined with verifier; set them on the Verifier")
         if budget < 1:
             raise ValueError(f"budget must be at least 1, not {budget}")
-        self._verifier, self._budget = verifier or shared_verifier(options), budget
+        self._verifier, self._budget, self._log = verifier or shared_verifier(options), budget, log
         self._fault: BadOption | None = None
 
     def reset(self, **row: Any) -> str:
         """Gives what TRL adds to the row's prompt, or the whole prompt if the row has none."""
         if not (task := row.get("reference") or row.get("task")):
             raise ValueError(_NO_TASK)
-        self.attempt = Attempt(self._verifier, task, self._verifier.desk.group_seed(task), self._budget)
+        self._book = _Submitted()
+        self.attempt = Attempt(self._verifier, task, self._verifier.desk.group_seed(task), self._budget, self._book)
         try:
             given = row.get("prompt") or ""
             prompt = (
@@ -152,20 +155,17 @@ def log_turns(
     **columns: Any,
 ) -> list[None]:
     """For `reward_funcs`, beside a ContractEnvironment. It pays nothing, and logs the gate breakdown of each turn."""
-    attempts = [each.attempt if isinstance(each, ContractEnvironment) else None for each in environments]
+    ours = {n: each for n, each in enumerate(environments) if isinstance(each, ContractEnvironment)}
     # TRL asks the environments for their rewards one by one.
-    finals = list(waiting.map(lambda attempt: attempt and attempt.finish(), attempts))
-    groups = defaultdict[str, list[Verdict]](list)
-    for attempt, final, split in zip(attempts, finals, columns.get("split") or [None] * len(attempts), strict=True):
-        if attempt and final:
-            prefix = f"contract/{split or 'train'}"
-            groups[prefix].append(final)
-            log_metric(f"{prefix}/checks", len(attempt.checks.verdicts))
-            for turn, verdict in enumerate(attempt.checks.verdicts, 1):
-                groups[f"{prefix}/turn{turn}"].append(verdict)
-    for prefix, verdicts in groups.items():
-        for name, value in breakdown(verdicts).items():
-            log_metric(f"{prefix}/{name}", value)
+    finals = dict(zip(ours, waiting.map(lambda each: each.attempt.finish(), ours.values()), strict=True))
+    samples = []
+    for n, each in ours.items():
+        final, checks = from_row(labelled(finals[n], completion=each._book.code), columns, n), each.attempt.checks
+        log_metric(f"contract/{final.split}/checks", len(checks.verdicts))
+        samples.append(final)
+        for turn, check in enumerate(checks.verdicts, 1):
+            samples.append(labelled(check, split=final.split, turn=turn, is_check=True))
+    log_batch(samples, log_metric, next((each._log for each in ours.values() if each._log), None))
     if log_extra:
-        log_extra("outcome", [final.outcome if final else "" for final in finals])
+        log_extra("outcome", [finals[n].outcome if n in finals else "" for n in range(len(environments))])
     return [None] * len(completions)
