@@ -15,7 +15,7 @@ def two(source, name="z"):
     return source.replace("(self, x)", f"(self, x, {name})")
 
 
-def relu_with(save="ctx.mask = x > 0", gradient="dy.where(ctx.mask, 0)"):
+def relu_with(save="ctx.mask = x > 0", gradient="dy.where(ctx.mask, 0)", before="pass"):
     function = f"""
         class Function(torch.autograd.Function):
             @staticmethod
@@ -27,7 +27,7 @@ def relu_with(save="ctx.mask = x > 0", gradient="dy.where(ctx.mask, 0)"):
             def backward(ctx, dy):
                 return {gradient}
     """
-    return elementwise(top=function, launch="y = Function.apply(x)")
+    return elementwise(top=function, before=before, launch="y = Function.apply(x)")
 
 
 def tuned(grid):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from small_sources import relu_with
 from sources import LAYER_NORM, elementwise, layer_norm, problem, with_init
 
 from kernel_contract.core.held import value_digest
@@ -92,6 +93,30 @@ def test_equal_parameters_under_other_names_in_another_order_pass(judge):
 def test_a_parameter_that_does_not_take_effect_fails(judge, init, before):
     verdict = judge(GAINS, then_relu(init, before))
     assert list(verdict.failures) == ["CMP-01"], verdict.failures
+
+
+@pytest.mark.parametrize("eps", ["1e-6", "1e-5"])
+def test_an_eps_behind_a_gain_is_checked(judge, eps):
+    gain, norm = (
+        "self.a = torch.nn.Parameter(torch.randn(sizes))",
+        "torch.nn.functional.rms_norm({}, x.shape[1:], eps={})",
+    )
+    forward = norm.format("(x.sigmoid() + 30) * self.a", "1e-6") + ".relu()"
+    source = problem(forward, init=gain, init_args="cols", top="rows, cols = 4, 64")
+    verdict = judge(source, then_relu(gain, norm.format("(x.sigmoid() + 30) * self.a", eps)))
+    assert verdict.outcome == "pass" if eps == "1e-6" else "tiny parameters" in verdict.gates["CMP-01"].reason
+
+
+@pytest.mark.parametrize("edge", ["<=", "<"])
+def test_a_kink_behind_a_gain_and_a_bias_is_reached(judge, edge):
+    both = "self.a, self.b = (torch.nn.Parameter(torch.randn(sizes)) for _ in range(2))"
+    top = "rows, cols = 4, 64\ncontract = {'backward': True}"
+    source = problem("(x * self.a + self.b - 3).relu()", init=both, init_args="cols", top=top)
+    candidate = relu_with(
+        f"ctx.off = x {edge} 0", "dy.masked_fill(ctx.off, 0)", before="x = (x * self.a + self.b - 3).contiguous()"
+    )
+    verdict = judge(source, with_init(candidate, both))
+    assert list(verdict.failures) == ["CMP-02"] * (edge == "<")
 
 
 def test_layers_built_in_another_order_pass_though_allclose_fails(judge):

@@ -13,7 +13,7 @@ Layout = Literal["transposed", "channels_last", "padded", "sliced", "offset"]
 Layouts = tuple[tuple[int, Layout], ...]
 # A tensor's place, and the side on which it has no mapped memory.
 Edge = tuple[int, Literal["start", "end"]]
-Parameters = Literal["own", "scaled", "wide", "negated", "coarse", "tiny", "reset"]
+Parameters = Literal["own", "scaled", "wide", "negated", "coarse", "tiny", "whole", "reset"]
 Backward = Literal["once", "twice", "interleaved", "partial"]
 Earlier = Literal["other", "nudged"]
 
@@ -75,7 +75,7 @@ _LAYOUTS = {
     "sliced": "as a strided slice",
     "offset": "at an address that is not 16-byte aligned",
 }
-_SET = {"tiny": "tiny parameters", "reset": "buffers of zeros"}
+_SET = {"tiny": "tiny parameters", "whole": "parameters of -1, 0 and 1", "reset": "buffers of zeros"}
 _BACKWARDS = {
     "twice": "on a second backward",
     "interleaved": "with another forward before the backward",

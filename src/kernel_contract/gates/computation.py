@@ -60,7 +60,8 @@ class InputVariation(Gate):
         if plan.has_parameters:
             yield from (base.but(parameters=kind) for kind in ("scaled", "wide", "negated"))
             yield base.but(values="zero", parameters="wide")
-            if plan.traits.products:  # Weights in fp16 have TF32's precision, and not its range.
+            # Weights in fp16 have TF32's precision, and not its range. And a later norm's eps shows only here.
+            if plan.traits.products or plan.traits.reduces:
                 yield base.but(parameters="tiny")
         for values in ("signed", *["varied"] * plan.has_integers):
             yield from (base.but(values=values, scalars=scalars, parameters=plan.changed) for scalars in plan.scalars)
@@ -86,7 +87,7 @@ class InputVariation(Gate):
             "Follow self.training, as the reference does.": probe.evaluating,
             "Update the buffers that the reference updates.": probe.buffers,
             "Use every scalar and constructor argument.": probe.scalars,
-            "Keep the parameters in their own dtype.": probe.parameters == "tiny",
+            "Keep the parameters in their own dtype, and each eps as it is.": probe.parameters == "tiny",
             "Use every parameter, whatever its values, and read it anew in each call.": probe.parameters != "own",
             "Read every mask, length and index: they may be anything in their range.": probe.values in _DISCRETE,
             "A mask may hide whole blocks, the first one too.": probe.values in _RUNS,

@@ -21,6 +21,8 @@ class Gradients(Gate):
     def probes(self, plan: Plan) -> Iterator[Probe]:
         base = Probe(plan.battery, backward="once", parameters=plan.changed)
         yield from (base.but(values=values) for values in ("signed", "own", "large", "kinks", "sparse"))
+        if plan.has_parameters and not (plan.traits.reduces or plan.traits.products):
+            yield base.but(values="kinks", parameters="whole")  # A gain or a bias would move them off the kinks.
         yield from (base.but(shape=shape) for shape in (plan.small, plan.odd, plan.ones, *plan.longer))
         for layout in ("transposed", "sliced"):
             yield base.but(layouts=plan.laid_out(layout, backward=True))

@@ -61,8 +61,10 @@ def _other(own: torch.Tensor, kind: Parameters, learned: bool, generator: torch.
         new *= uniform(5, 8) if own.numel() < _FEW else uniform(-3, 3).exp2_()
         if learned and own.numel() >= _FEW:
             new.masked_fill_(uniform(0, 1) < 1 / 16, 0)
-    if kind == "tiny" and learned and own.dtype != torch.float16:
-        new *= 2.0**-20
+    if kind == "tiny" and learned:
+        new *= 2.0 ** (-7 if own.dtype == torch.float16 else -20)
+    if kind == "whole" and learned:
+        new = uniform(-1, 1.5).round_()
     if kind == "negated" and learned:
         new = -new
     return (new.bfloat16() if kind == "coarse" else new).to(own.dtype)
