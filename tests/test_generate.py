@@ -68,7 +68,7 @@ def test_each_path_is_taken_once():
 
 def test_a_seed_gives_the_same_tasks_as_in_the_release(many):
     """A folder resumes only if they are."""
-    assert digest_of("".join(each.file + each.source for each in many)) == "09f6d1ac68cf22c1"
+    assert digest_of("".join(each.file + each.source for each in many)) == "b4d4646225cc80a9"
     assert len({each.source for each in many} & {each.source for each in drawn(1, 300)}) < 3
 
 

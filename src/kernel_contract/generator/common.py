@@ -52,16 +52,18 @@ SCALES = (
     Step("scale each token", "{h} * {token_scale}", token_scale=Tensor("{rows}, 1", "torch.rand({})")),
 )
 LAYER_SCALE = (
-    Step("scale it onto the residual", "{residual} + {gamma} * {h}", residual=Tensor(), gamma=Weight(), kept="stream"),
+    Step(
+        "scale it and add the residual", "{residual} + {gamma} * {h}", residual=Tensor(), gamma=Weight(), kept="stream"
+    ),
     Step("scale and shift each channel", "{h} * {scale} + {bias}", scale=Weight(), bias=Weight()),
 )
-_KEEP, _RATE = Exact("torch.rand({all}) > 0.1"), Number((0.1, 0.2), (0, 0.9))
+_KEEP, _RATE = Exact("torch.rand({all}) > 0.1"), Number((0.1,), (0, 0.9))
 MASKS = (
     Step("apply a dropout mask", "torch.where({keep}, {h} / (1 - {rate}), 0)", keep=_KEEP, rate=_RATE),
     Step("zero the padding", "torch.where({real}[..., None], {h}, 0)", real=Exact("torch.rand({rows}) > 0.2")),
 )
 DROPOUT_RESIDUAL = Step(
-    "drop out onto the residual",
+    "apply dropout and add the residual",
     "{residual} + torch.where({keep}, {h} / (1 - {rate}), 0)",
     residual=Tensor(),
     keep=_KEEP,

@@ -129,8 +129,9 @@ class Draft:
         return re.sub(r"\b(\w+)\.float\(\)\.to\(\1\.dtype\)", r"\1", line)
 
     def _set(self, name: str, value: str) -> None:
-        self.parts.lines += [f"{name} = {value}"] * (name != value)
-        self._value = name
+        if not value.isidentifier():
+            self.parts.lines.append(f"{name} = {value}")
+        self._value = value if value.isidentifier() else name
 
     def _words(self) -> dict[str, str]:
         sizes = self._sizes

@@ -65,7 +65,7 @@ _SINK = Step(
 WEIGHTINGS = (
     common.SOFTMAX,
     _SINK,
-    Step("weight by a sigmoid", "torch.sigmoid({h} - {offset})", offset=Number((4.0, 7.0))),
+    Step("take a shifted sigmoid", "torch.sigmoid({h} - {offset})", offset=Number((4.0, 7.0))),
 )
 
 

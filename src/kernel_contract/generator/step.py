@@ -69,8 +69,8 @@ class Step:
         """The last line of `code` is the new value, of sizes `gives`. A task has a backward only if all its steps are
         `smooth`. Some tasks also return a value that is `kept`, under that name.
 
-        A step `makes` its value positive, bounded, monotone or a product. No task has a step that is `pointless_on`
-        such a value, which a kernel could leave out or fold away.
+        A step `makes` its value positive, bounded, monotone, a variance or a product. No task has a step that is
+        `pointless_on` such a value, which a kernel could leave out or fold away.
         """
         self.phrase, self.code, self.level, self.gives = phrase, code, level, gives
         self.smooth, self.kept, self.makes, self.pointless_on = smooth, kept, {*makes.split()}, {*pointless_on.split()}

@@ -12,7 +12,7 @@ _GATES = {
     "a squared-ReLU gate": "F.relu(gate).square()",
     "a Mish gate": "F.mish(gate)",
 }
-_VALUES = {"": "up", " with a clipped value": "up.clamp(-7, 7)", " with a tanh value": "torch.tanh(up)"}
+_VALUES = {"": "up", " with a clipped value": "up.clamp(-7, 7)", " with a squashed value": "torch.tanh(up)"}
 _SPLITS = {
     " to the two halves": "gate, up = {h}.chunk(2, dim=-1)",
     " to alternating channels": "gate, up = {h}[..., 0::2], {h}[..., 1::2]",

@@ -129,7 +129,7 @@ _BETWEEN_ROWS = (
     ),
 )
 _TEMPERATURE = Step("divide by a temperature", "{h} / {temperature}", temperature=Number((0.7, 2.0), passed=True))
-_IGNORED = Step("ignore the padding", "torch.where({real}, {h}, 0)", real=Exact("torch.rand({all}) > 0.2"))
+_IGNORED = Step("zero it at the padding", "torch.where({real}, {h}, 0)", real=Exact("torch.rand({all}) > 0.2"))
 _WEIGHTED = Step("weight each token", "{h} * {weights}", weights=Tensor(draw="torch.rand({})"))
 _BY_SEQUENCE = (Step("sum over each sequence", "{h}.sum(-1)"), Step("average over each sequence", "{h}.mean(-1)"))
 

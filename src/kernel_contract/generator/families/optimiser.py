@@ -97,8 +97,8 @@ _APPLIED = (
     ),
 )
 _AFTER = (
-    Step("shrink it towards zero", "F.softshrink({h}, {threshold})", threshold=Number((0.05, 0.1))),
-    Step("keep it in a box", "{h}.clamp(-{box}, {box})", box=Number((1.0, 2.0))),
+    Step("shrink the parameter towards zero", "F.softshrink({h}, {threshold})", threshold=Number((0.05, 0.1))),
+    Step("clip the parameter", "{h}.clamp(-{box}, {box})", box=Number((1.0, 2.0))),
 )
 
 

@@ -71,7 +71,7 @@ _DECODERS = (
         column_scales=Tensor("hidden", "torch.rand({}) / 16"),
     ),
     _decoder(
-        "look 4-bit codes up in a codebook",
+        "decode scaled 4-bit codes by a codebook",
         "{codebook}[{codes}.long()] * {h}",
         codebook=Weight("levels", "64 * torch.randn({})"),
         levels=Size((16,)),

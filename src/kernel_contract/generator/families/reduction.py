@@ -16,10 +16,10 @@ _MAPS = (
     common.SOFTPLUS,
 )
 _FINISHES = (
-    Step("take the root of its magnitude", "{h}.abs().sqrt()", smooth=False),
+    Step("take the root of its magnitude", "{h}.abs().sqrt()", smooth=False, pointless_on="variance"),
     common.LOGARITHM,
     Step(
-        "move a running average towards it",
+        "blend it with a running average",
         "torch.lerp({running}, {h}, {momentum})",
         running=Tensor(),
         momentum=Number((0.1, 0.25)),
@@ -43,7 +43,7 @@ def _reductions(axis: int, gives: str) -> list[Step | tuple[Step, ...]]:
         step("take the range", "{h}.amax(AXIS) - {h}.amin(AXIS)", smooth=False, pointless_on="bounded"),
         step("take the log-sum-exp", "{h}.logsumexp(AXIS)", level=2),
         (
-            step("take the variance", "{h}.var(AXIS, correction=0)", level=2),
+            step("take the variance", "{h}.var(AXIS, correction=0)", level=2, makes="variance"),
             step("take the standard deviation", "{h}.std(AXIS, correction=0)", level=2, smooth=False),
         ),
         step("take the L2 norm", "{h}.square().sum(AXIS).sqrt()", level=2, smooth=False),
