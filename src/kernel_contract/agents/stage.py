@@ -51,6 +51,7 @@ class Assignment:
     digest: str
     split: Split
     family: str
+    level: int | None
 
 
 class Stage:
@@ -128,7 +129,8 @@ class Seat(Book):
 
     def keep(self, call: Call | str, number: int, code: str, verdict: Verdict, **more: Any) -> None:
         task = self.task
-        about = {"task_digest": task.digest, "split": task.split, "family": task.family, "origin": f"{call} {number}"}
+        about = {"task_digest": task.digest, "split": task.split, "family": task.family, "level": task.level}
+        about["origin"] = f"{call} {number}"
         entry = Entry(**dict(verdict) | self.labels(call, number) | about | {"completion": storable(code)} | more)
         self.stage.record(entry, is_check=call == "check")
 

@@ -26,6 +26,7 @@ class Entry(Verdict):
     origin: str = ""
     kind: Literal["sample", "missing", "bad_row", "outage"] = "sample"
     family: str | None = None
+    level: int | None = None
     split: Split = "train"
     entry_point: str = "Model"
     code_digest: str | None = None

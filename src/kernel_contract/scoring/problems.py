@@ -5,11 +5,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from kernel_contract.core.candidate import as_problem, digest_of
-from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.scoring.sample import Sample
 from kernel_contract.tasks.catalog import locate, read_task
-from kernel_contract.tasks.families import classify
+from kernel_contract.tasks.families import Kind, classify
 from kernel_contract.tasks.formats import definitions
 
 
@@ -24,7 +23,7 @@ class Problems:
     def __init__(self, tasks: Path | None) -> None:
         self._tasks = tasks
         self._read = lru_cache(maxsize=1024)(self._read_named)
-        self._classes: dict[str, tuple[Split, str]] = {}
+        self._classes: dict[str, Kind] = {}
 
     def find(self, sample: Sample, folder: Path) -> Found:
         """`folder` holds the sample's file. Raises Unscorable."""
@@ -32,7 +31,7 @@ class Problems:
         digest = digest_of(source)
         return Found(sample.task or f"reference-{digest}", source, digest)
 
-    def classify(self, found: Found) -> tuple[Split, str]:
+    def classify(self, found: Found) -> Kind:
         if found.digest not in self._classes:
             self._classes[found.digest] = classify(found.source)
         return self._classes[found.digest]

@@ -99,12 +99,12 @@ class _Scorer:
                 self._write(sample, found, verdict, sync=False, code_digest=digest, repeats=first.id)
 
     def _write(self, sample: Sample, found: Found | None, verdict: Verdict, *, sync: bool, **more: Any) -> int:
-        split, family = self._inputs.problems.classify(found) if found else ("train", None)
+        kind = self._inputs.problems.classify(found)._asdict() if found else {}
         names = ("id", "model", "episode", "turn", "origin", "kind", "entry_point", "completion")
         fields = {name: getattr(verdict, name) for name in Verdict.model_fields}
         fields |= {name: getattr(sample, name) for name in names} | more
         fields |= {"task": found.name if found else shorten(sample.task, 300), "task_digest": found and found.digest}
-        entry = Entry(**fields, split=split, family=family)
+        entry = Entry(**fields | kind)
         offset = self._writer.append(entry, sync=sync)
         self._report(entry)
         return offset

@@ -120,8 +120,8 @@ def _found(sources: Sources) -> Iterator[tuple[str, list[tuple[str, bytes | None
     sources = built_in() if sources is None else sources
     for given in [sources] if isinstance(sources, str | os.PathLike) else sources:
         source, folders = os.fspath(given), []
-        if not locate(source).is_file():
-            folders = [Path(source)] if source and Path(source).is_dir() else _package_folders(source)
+        if "\n" not in source and not os.path.isfile(locate(source)):  # noqa: PTH113 - never raises
+            folders = [Path(source)] if os.path.isdir(source) else _package_folders(source)  # noqa: PTH112
         files = [file for folder in folders for file in _task_files(folder)]
         if folders and not files:
             raise ValueError(

@@ -1,7 +1,8 @@
-"""The split and operator family of any problem. An undeclared family comes from the operators that it calls."""
+"""The split, operator family and level of any problem. An undeclared family comes from the operators that it calls."""
 
 import ast
 import re
+from typing import NamedTuple
 
 from kernel_contract.core.contract import Split
 from kernel_contract.core.errors import Unscorable
@@ -25,16 +26,22 @@ _PATTERNS = {
 }
 
 
-def classify(source: str) -> tuple[Split, str]:
+class Kind(NamedTuple):
+    split: Split
+    family: str
+    level: int | None = None  # If it declares one.
+
+
+def classify(source: str) -> Kind:
     try:
         tree = ast.parse(source)
         contract = declared(tree)
     except (Unscorable, SyntaxError, ValueError, RecursionError):
-        return "train", "other"
+        return Kind("train", "other")
     nodes = [node for top in tree.body if isinstance(top, ast.ClassDef) for node in ast.walk(top)]
     names = {
         node.func.attr.lower() for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
     }
     names |= {"matmul" for node in nodes if isinstance(node, ast.MatMult)}
     found = (family for family, pattern in _PATTERNS.items() if any(re.fullmatch(pattern, name) for name in names))
-    return contract.split, contract.family or next(found, "other")
+    return Kind(contract.split, contract.family or next(found, "other"), contract.level)
