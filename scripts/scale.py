@@ -44,11 +44,7 @@ def timed(*arguments: object) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
-    print(
-        "| Rows | Score | Resume from half | Report, all listed | Leaderboard | Total | Peak memory |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| Rows | Score | Resume from half | Report, all listed | Total | Peak memory |\n" + "|---" * 6 + "|")
     for rows in parser.parse_args().rows:
         with tempfile.TemporaryDirectory() as folder:
             samples, run = Path(folder, "samples.jsonl"), Path(folder, "run")
@@ -57,7 +53,6 @@ def main() -> None:
             with (run / "verdicts.jsonl").open("r+b") as verdicts:
                 verdicts.truncate(verdicts.seek(0, 2) // 2)
             steps += [timed("score", samples, "--out", run, "--jobs", 1), timed("report", run, "--limit", 0)]
-            steps.append(timed("leaderboard", run, "--out", folder))
             with (run / "verdicts.jsonl").open("rb") as verdicts:
                 if sum(1 for _ in verdicts) != rows:
                     raise SystemExit("rows were lost or doubled")

@@ -43,6 +43,14 @@ def test_it_is_named_counted_kept_and_redone(how, kcontract, relu, tmp_path):
     assert len(outcomes(run)) == 3 and (run / "damaged.txt").read_bytes() == line
 
 
+def test_a_run_that_an_editor_has_saved_is_whole(kcontract, relu, tmp_path):
+    kcontract("score", write_rows(tmp_path / "s.jsonl", [{"task": relu, "completion": ""}]), "--out", tmp_path / "run")
+    clean = kcontract("report", tmp_path / "run", "--json").stdout
+    for path in (tmp_path / "run").glob("*.json*"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert kcontract("report", tmp_path / "run", "--json").stdout == clean
+
+
 def test_an_episode_is_judged_again_from_its_transcript(kcontract, relu, tmp_path):
     rows = write_rows(tmp_path / "r.jsonl", [{"task": relu, "completion": f"No code, {n}."} for n in range(3)])
     command = "run", "--agent", "replay", "--model", rows, "--tasks", relu, "--turns", 3, "--out", tmp_path / "run"

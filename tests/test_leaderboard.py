@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 from records import entry, write_rows, write_run
+from sources import RELU
 
 from kernel_contract import read_frame
 from kernel_contract.reporting import curves, sample_pages, site
@@ -30,18 +31,24 @@ def standings(kcontract, tmp_path):
     return made
 
 
-def played(folder, turns, outcomes, tasks=10):
+def played(folder, turns, outcomes, command="run", timeout=120):
     """As `kcontract run` leaves it."""
     steps = [
         {"id": f"t{task}/0/turn{turn}", "model": folder.name, "task": f"t{task}", "episode": f"t{task}/0", "turn": turn}
-        for task in range(tasks)
+        for task in range(10)
         for turn in range(1, len(outcomes) + 1)
     ]
     write_run(folder, [entry(outcomes[step["turn"] - 1], **step) for step in steps])
     said = [Turn(**step, messages=[], completion="", prompt_tokens=100, completion_tokens=10) for step in steps]
     write_rows(folder / "transcripts.jsonl", [turn.model_dump_json(by_alias=True) for turn in said])
-    source = {"command": "run", "turns": turns, "temperature": 0.7, "max_tokens": None, "extra": {"top_p": 0.9}}
-    manifest = {"schema": 1, "seed": 0, "verifier": {"baseline": "none"}, "reward": {}, "source": source}
+    source = {"command": command, "turns": turns, "temperature": 0.7, "max_tokens": None, "extra": {"top_p": 0.9}}
+    manifest = {
+        "schema": 1,
+        "seed": 0,
+        "verifier": {"baseline": "none", "timeout": timeout},
+        "reward": {},
+        "source": source,
+    }
     (folder / "run.json").write_text(json.dumps(manifest))
     return folder
 
@@ -75,6 +82,34 @@ def test_a_last_reply_cannot_be_cut_to_an_earlier_turn(kcontract, standings, tmp
     run = write_run(tmp_path / "run", [entry("pass", turn=3, model="talks"), entry("wrong", model="once")])
     assert {name: each["turns"] for name, each in standings(run).items()} == {"once": 1, "talks": 3}
     assert "--turns all" in kcontract("leaderboard", run, "--turns", 1, "--out", tmp_path / "cut", status=2).stderr
+
+
+def test_a_files_turns_are_counted_however_they_are_numbered(standings, tmp_path):
+    turns = {"zero": (0, 1), "none": (1, 1), "sharded": (1, 2)}
+    steps = [
+        (model, turn, outcome) for model in turns for turn, outcome in zip(turns[model], ("wrong", "pass"), strict=True)
+    ]
+    run = write_run(tmp_path / "run", [entry(outcome, model=m, episode="e", turn=turn) for m, turn, outcome in steps])
+    shard = write_run(tmp_path / "shard", [entry("pass", "b", model=model) for model in ("sharded", "quick")])
+    best = played(tmp_path / "best", "best", ["pass"], command="score")
+    assert {name: s["turns"] for name, s in standings(run, shard, best).items()} == dict.fromkeys(turns, 2) | {
+        "quick": 1,
+        "best": None,
+    }
+    assert {each["turns"] for each in standings(run, shard, "--turns", 2).values()} == {2}
+
+
+def test_an_interrupted_episode_is_missing_and_no_lost_task(kcontract, standings, tmp_path):
+    whole, cut = played(tmp_path / "whole", 3, ["wrong", "pass"]), played(tmp_path / "cut", 3, ["wrong"], timeout=1)
+    assert [standings(cut, *flags)["cut"]["main"]["missing"] for flags in ((), ("--turns", 1))] == [10, 0]
+    told = kcontract("compare", whole, cut).stdout
+    assert "Finish the runs" in told and "Tasks lost" not in told and "timeout: 120 in whole; 1 in cut" in told
+
+
+def test_blanks_around_a_reference_make_no_other_task(kcontract, standings, tmp_path):
+    rows = [{"model": model, "reference": text, "completion": ""} for model, text in (("a", RELU), ("b", RELU.strip()))]
+    kcontract("score", write_rows(tmp_path / "s.jsonl", rows), "--out", tmp_path / "run")
+    assert [each["main"]["missing"] for each in standings(tmp_path / "run").values()] == [0, 0]
 
 
 def test_ranks_part_only_what_the_data_parts(standings, tmp_path):
@@ -144,6 +179,8 @@ def test_compare_gives_the_difference_the_tasks_and_the_gates(kcontract, tmp_pat
     assert found["metrics"]["Contract pass@1"]["change"]["value"] == 0.5
     moved = [(name[:6], round(30 * each["change"]["value"])) for name, each in found["moved"].items()]
     assert moved == [("EXC-01", -25), ("CMP-03", 10)]
+    silent = write_run(tmp_path / "silent", [entry("error", f"level{n % 2 + 1}/{n}.py") for n in range(30)])
+    assert list(json.loads(kcontract("compare", a, silent, "--json").stdout)["moved"]) == ["error"]
     assert "A is better" in kcontract("compare", b, a).stdout and "cannot part" in kcontract("compare", a, a).stdout
 
 
@@ -159,7 +196,7 @@ def test_compare_names_what_stands_in_its_way(kcontract, tmp_path):
 
 def test_runs_load_as_one_flat_table(tmp_path):
     frame = read_frame(played(tmp_path / "m", 3, ["wrong", "pass"]), solving(tmp_path / "a", range(10), speedup=2))
-    assert frame.groupby("run").passed.mean().to_dict() == {"a": pytest.approx(1 / 3), "m": 0.5}
+    assert frame[frame.counts].groupby("run").passed.mean().to_dict() == {"a": pytest.approx(1 / 3), "m": 1}
     assert (frame.prompt_tokens.sum(), frame.level.sum(), frame.speedup.mean()) == (2000, 45, 2)
     assert frame["EXC-01"].value_counts().to_dict() == {"pass": 20, "fail": 20, "not_run": 10}
     assert frame.dtypes.equals(read_frame(write_run(tmp_path / "empty", [])).dtypes)

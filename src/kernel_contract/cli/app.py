@@ -1,6 +1,7 @@
 """Commands and their options."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +19,7 @@ from kernel_contract.cli.options import (
     read_reply,
     with_judging_options,
 )
-from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.errors import Unscorable, printable
 from kernel_contract.core.jobs import Doctor
 from kernel_contract.reporting.terminal import show
 from kernel_contract.sandbox.confine import LAYERS, missing_essentials
@@ -29,6 +30,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+@app.callback()
+def _plain_warnings() -> None:
+    warnings.formatwarning = lambda message, *where, **line: f"kcontract: warning: {printable(str(message))}\n"
 
 
 @app.command()

@@ -61,6 +61,7 @@ class Exchange(NamedTuple):
     turn: int
     read: int | None  # Tokens.
     written: int | None
+    declined: bool
 
 
 class Attempt:
@@ -70,10 +71,19 @@ class Attempt:
         self, run: Run, results: Iterable[Result], exchanges: Iterable[Exchange], checks: Iterable[int]
     ) -> None:
         self.run, self.checks = run, tuple(checks)  # Offsets.
-        self.results = sorted(results, key=lambda result: result.turn)
+        self.results = list[Result]()
+        for result in sorted(results, key=lambda result: result.turn):  # A file may count from 0, or not at all.
+            least = self.results[-1].turn + 1 if self.results else 1
+            self.results.append(result if result.turn >= least else result._replace(turn=least))
         self.exchanges = tuple(sorted(exchanges, key=lambda exchange: exchange.turn))
         # Its best pass, or else its last turn.
         self.counted = max(reversed(self.results), key=lambda each: (each.passed, each.reward * each.passed))
+
+    def owe(self, turns: int) -> None:
+        """If it was interrupted before its last turn and has no pass, it is missing."""
+        ended = self.counted.outcome in ("pass", "unscored") or any(each.declined for each in self.exchanges)
+        if len(self.results) < turns and not ended:
+            self.counted = self.counted._replace(present=False)
 
     def within(self, turns: int) -> "Attempt":
         """It must have a result that early."""
@@ -86,12 +96,12 @@ class RunAttempts:
         self.run, self.name, self.manifest = run, name, run.manifest
         self.models = defaultdict[str, defaultdict[str, list[Attempt]]](lambda: defaultdict(list))  # Then by task.
         self.planned = Counter[tuple[str, str]]()
-        self.tasks: dict[str, TaskFacts] = {}  # By digest.
+        self.tasks: dict[str, TaskFacts] = {}  # By key.
         self.versions = defaultdict[str, set[str]](set)  # The digests that go by each task's name.
         self.conditions = defaultdict[str, set[str]](set)
         self.libraries: set[str] = set()
         self.without_task = Counter[str]()  # Unscored rows, by model.
-        self.timed, self._named = False, set[tuple[str, str]]()
+        self.timed, self._keys = False, dict[tuple[str | None, str], str]()
         self.custom = self.manifest.custom if self.manifest else {}
         self._read()
         if manifest := self.manifest:
@@ -100,7 +110,7 @@ class RunAttempts:
                 self.conditions["hardware"].add(manifest.machine["hardware"])
             self.timed |= manifest.machine.get("device") == "cuda" and manifest.verifier["baseline"] != "none"
             for planned in manifest.plan:
-                self.planned[planned.model, task := self._task(planned)] = planned.attempts
+                self.planned[planned.model, task := self._task(planned)] += planned.attempts
                 self.models[planned.model].setdefault(task, [])
 
     def _read(self) -> None:
@@ -115,7 +125,8 @@ class RunAttempts:
                 episodes[entry.model, self._task(entry), entry.episode].append(Result.of(offset, entry))
         exchanges, checks = defaultdict[str, list[Exchange]](list), defaultdict[str | None, list[int]](list)
         for offset, turn in run.records(Turn, TRANSCRIPTS):
-            exchanges[turn.episode].append(Exchange(offset, turn.turn, turn.prompt_tokens, turn.completion_tokens))
+            tokens = turn.prompt_tokens, turn.completion_tokens
+            exchanges[turn.episode].append(Exchange(offset, turn.turn, *tokens, bool(turn.declined)))
         for offset, check in run.records(Entry, CHECKS):
             checks[check.episode].append(offset)
         for (model, task, name), results in episodes.items():
@@ -135,12 +146,16 @@ class RunAttempts:
                 self.conditions[name].add(str(value))
 
     def _task(self, given: Entry | Planned) -> str:
-        task = given.task_digest or given.task
-        if (task, given.task) not in self._named:
-            self._named.add((task, given.task))
-            path = PurePath(given.task)
+        if (named := (given.task_digest, given.task)) not in self._keys:
+            facts, path = facts_of(self.run, given), PurePath(given.task)
             name = f"{path.parent.name}/{path.stem}" if _GENERIC_NAME.fullmatch(path.stem) else path.stem
-            self.versions[name].add(task)
-        if task not in self.tasks:
-            self.tasks[task] = facts_of(self.run, given)
-        return task
+            self._keys[named] = self.tasks.setdefault(facts.key, facts).key
+            self.versions[name].add(facts.key)
+        return self._keys[named]
+
+
+def read_attempts(runs: Iterable[Run]) -> list[RunAttempts]:
+    """Each folder once. Those with one name go by their paths."""
+    distinct = {run.path.resolve(): run for run in runs}.values()
+    names = Counter(run.name for run in distinct)
+    return [RunAttempts(run, run.name if names[run.name] == 1 else str(run.path)) for run in distinct]

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from kernel_contract.core.errors import shorten
 from kernel_contract.reporting.comparison import Change, Comparison, Side, TaskChange
-from kernel_contract.reporting.entrant import Budget
+from kernel_contract.reporting.entrant import Budget, counted
 from kernel_contract.reporting.leaderboard import Board, Standing
 from kernel_contract.reporting.tables import Cell, Noted, Table
 
@@ -18,7 +18,7 @@ LEGEND = (
     "gold tasks, and their geomean. Tokens are those read and written in an attempt, on average.",
 )
 _MOST_TASKS = 20
-_UNDER_THE_MODEL = ("Sampling", "Tokens", "Reward version")
+_UNDER_THE_MODEL = ("Turns", "Samples a task", "Sampling", "Tokens", "Reward version")
 
 
 def facts(board: Board) -> str:
@@ -28,6 +28,7 @@ def facts(board: Board) -> str:
     told += [f"Versions: {shorten(', '.join(board.versions), 500)}."] * bool(board.versions)
     for run, found in board.custom.items():
         told.append(f"{run} has its own {', '.join(f'{name} ({value})' for name, value in found.items())}.")
+    told += board.differences
     if len({standing.budget for standing in board.standings}) > 1:
         told.append("Budgets differ, so each is ranked apart; --turns cuts episodes to a common length.")
     told += [f"Damaged lines, which are left out: {board.damaged_lines:,}."] * bool(board.damaged_lines)
@@ -37,7 +38,7 @@ def facts(board: Board) -> str:
 def _gold(standing: Standing) -> Cell:
     if not (gold := standing.gold):
         return None
-    parts = [each.point if standing.main else str(each) for each in (gold.contract[1], gold.geomean_speedup) if each]
+    parts = [str(gold.contract[1]), *([gold.geomean_speedup.point] if gold.geomean_speedup else [])]
     return ", ".join(parts + [f"{gold.unscored} unscored"] * bool(gold.unscored))
 
 
@@ -91,19 +92,22 @@ def tables(board: Board, *, folded: bool = False) -> list[Table]:
 
 
 def _side(letter: str, side: Side) -> str:
-    notes = [f"{side.missing:,} missing"] * bool(side.missing)
-    notes += [f"{side.other_tasks:,} tasks of its own left out"] * bool(side.other_tasks)
-    about = [str(Budget(side.turns, side.checks)), f"{side.samples_per_task:,} samples a task", *notes]
+    notes = [f"{count:,} {what}" for what, count in (("missing", side.missing), ("unscored", side.unscored)) if count]
+    notes += [f"{counted(side.other_tasks, 'task')} of its own left out"] * bool(side.other_tasks)
+    about = [str(Budget(side.turns, side.checks)), f"{counted(side.samples_per_task, 'sample')} a task", *notes]
     return f"{letter}: {shorten(side.model, 100)}, in {shorten(side.run, 100)}: {', '.join(about)}."
 
 
 def comparison_facts(comparison: Comparison) -> list[str]:
     a, b, change = comparison.a, comparison.b, comparison.metrics["Contract pass@1"].change
-    told = [_side("A", a), _side("B", b)]
+    told = [_side("A", a), _side("B", b), *comparison.differences]
     if (a.turns, a.checks) != (b.turns, b.checks):
         told.append("Their budgets differ, and that is part of the difference; --turns cuts both to one length.")
     answer = f"{comparison.better.upper()} is better" if comparison.better else "The data cannot part them"
-    return [*told, f"{answer}: on {comparison.tasks:,} tasks, B's contract pass@1 less A's is {change} points."]
+    told.append(f"{answer}: on {counted(comparison.tasks, 'task')}, B's contract pass@1 less A's is {change} points.")
+    if any(side.missing or side.unscored for side in (a, b)):
+        told.append("That counts missing and unscored samples as failures. Finish the runs before you rely on it.")
+    return told
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:
@@ -119,5 +123,5 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
         changes("Scores", "Metric", comparison.metrics),
         flipped("gained", comparison.gained),
         flipped("lost", comparison.lost),
-        changes("Failures that moved", "Gate or outcome", comparison.moved),
+        changes("Failures that moved", "Gate, where it judged both, or outcome", comparison.moved),
     ]

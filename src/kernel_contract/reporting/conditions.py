@@ -1,5 +1,6 @@
 """What runs must share to be compared."""
 
+from collections import defaultdict
 from itertools import combinations
 
 from kernel_contract.core.errors import shorten
@@ -12,6 +13,21 @@ def refuse_other_customs(runs: list[RunAttempts]) -> None:
         if len(holders := {run.custom.get(name, "the default"): run.name for run in runs}) > 1:
             found = "; ".join(f"{run} has {value}" for value, run in holders.items())
             raise RunError(f"runs that differ in their {name} are ranked together only with --mixed: {found}")
+
+
+def lesser_differences(runs: list[RunAttempts]) -> list[str]:
+    """Those that are named, and not refused."""
+    manifests = {run.name: run.manifest.verifier | run.manifest.machine for run in runs if run.manifest}
+    found = []
+    for name in ("timeout", "memory_limit_gb", "torch", "triton"):
+        holders = defaultdict(list)
+        for run, settings in manifests.items():
+            if name in settings:
+                holders[str(settings[name])].append(run)
+        if len(holders) > 1:
+            told = "; ".join(f"{value} in {shorten(', '.join(held), 200)}" for value, held in holders.items())
+            found.append(f"The runs differ in {name}: {told}.")
+    return found
 
 
 def common_conditions(runs: list[RunAttempts]) -> dict[str, str]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kernel_contract.reporting.attempts import RunAttempts
+from kernel_contract.reporting.attempts import RunAttempts, read_attempts
 from kernel_contract.reporting.conditions import common_conditions, refuse_other_customs
 from kernel_contract.reporting.entrant import Entrant, entrants_of
 from kernel_contract.reporting.task_facts import TaskFacts
@@ -19,7 +19,7 @@ Selection = Mapping[str, Collection[object]]  # By facet. Empty means all.
 class Contest:
     runs: list[RunAttempts]
     entrants: list[Entrant]
-    tasks: dict[str, TaskFacts]  # By digest, in the order of their names.
+    tasks: dict[str, TaskFacts]  # By key, in the order of their names.
     conditions: dict[str, str]
 
     @property
@@ -49,9 +49,7 @@ class Contest:
 
 def read_contest(runs: Sequence[Run], *, mixed: bool = False, turns: int | None = None, join: bool = True) -> Contest:
     """`mixed` lets `custom` differ. Episodes are cut to `turns`."""
-    distinct = list({run.path.resolve(): run for run in runs}.values())
-    names = Counter(run.name for run in distinct)
-    read = [RunAttempts(run, run.name if names[run.name] == 1 else str(run.path)) for run in distinct]
+    read = read_attempts(runs)
     if not mixed:
         refuse_other_customs(read)
     conditions, entrants = common_conditions(read), [entrant for run in read for entrant in entrants_of(run, turns)]
@@ -70,8 +68,9 @@ def _joined(entrants: list[Entrant]) -> list[Entrant]:
     """One model's runs over different tasks, such as its gold run, unless their budgets differ."""
     joined: dict[object, list[Entrant]] = {}
     for entrant in entrants:
-        alike = joined.setdefault((entrant.model, entrant.budget), [])
+        alike = joined.setdefault((entrant.model, entrant.inferred or entrant.budget), [])
         if first := next((each for each in alike if not each.attempts.keys() & entrant.attempts.keys()), None):
+            first.budget = max(first.budget, entrant.budget, key=lambda budget: budget.turns or 0)
             first.runs += entrant.runs
             first.attempts |= entrant.attempts
             first.owed |= entrant.owed

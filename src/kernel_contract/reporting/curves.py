@@ -53,7 +53,7 @@ def by_turn(contest: Contest, entrant: Entrant) -> Curve | None:
     if entrant.budget.checks or not entrant.budget.turns:
         return None
     attempts, owed = _attempts(contest, entrant)
-    first = Counter(next((max(r.turn, 1) for r in each.results if r.passed), 0) for each in attempts)
+    first = Counter(next((r.turn for r in each.results if r.passed), 0) for each in attempts)
     return Curve(np.cumsum([first[turn + 1] for turn in range(min(entrant.budget.turns, _MOST_TURNS))]) / owed)
 
 

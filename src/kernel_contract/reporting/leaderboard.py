@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from kernel_contract.reporting.conditions import lesser_differences
 from kernel_contract.reporting.contest import Contest, read_contest
 from kernel_contract.reporting.entrant import Budget, Entrant
 from kernel_contract.reporting.intervals import paired_change
@@ -48,6 +49,7 @@ class Board(BaseModel):
     baseline: str | None = None  # None if nothing is timed.
     tf32: bool | None = None
     versions: list[str] = []
+    differences: list[str] = []
     damaged_lines: int = 0
     command: str = ""
 
@@ -76,6 +78,7 @@ def board_of(contest: Contest, ks: Sequence[int] | None, ps: Sequence[float], co
         baseline=conditions.get("baseline", "unknown") if contest.timed else None,
         tf32={"True": True, "False": False}.get(conditions.get("tf32", "")),
         versions=sorted(set().union(*(run.libraries for run in contest.runs))),
+        differences=lesser_differences(contest.runs),
         damaged_lines=sum(len(lines) for run in contest.runs for lines in run.run.damaged.values()),
         command=command,
     )
@@ -86,7 +89,7 @@ def _standing(contest: Contest, entrant: Entrant, ks: Sequence[int], ps: Sequenc
     tried = entrant.attempts.keys() & gold
 
     def tokens(kind: str) -> float | None:
-        counts = ([getattr(exchange, kind) for exchange in attempt.exchanges] for attempt in attempts)
+        counts = ([getattr(exchange, kind) for exchange in each.exchanges] for each in entrant.on(main or gold))
         known = [sum(filter(None, each)) for each in counts if any(count is not None for count in each)]
         return fmean(known) if known else None
 

@@ -16,7 +16,7 @@ from kernel_contract.reporting.contest import Contest
 from kernel_contract.reporting.curves import Curve
 from kernel_contract.reporting.entrant import Entrant
 
-MOST_MODELS, _MOST_FAMILIES = 20, 24
+_MOST_FAMILIES = 24
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "kernel-contract",
@@ -44,7 +44,7 @@ def _axes(svg: io.BytesIO, height: float) -> Iterator[Any]:
 
 
 def _label(text: str) -> str:
-    return " " + shorten(" ".join(text.split()), 40)  # matplotlib hides one that starts with an underscore.
+    return " " + shorten(" ".join(text.split()), 60)  # matplotlib hides one that starts with an underscore.
 
 
 def _lines(lines: dict[str, Curve | None], x: np.ndarray, across: str, up: str, ticks: dict[float, str]) -> bytes:
@@ -62,7 +62,8 @@ def _lines(lines: dict[str, Curve | None], x: np.ndarray, across: str, up: str, 
         axes.set_xlim(x[0], x[-1])
         axes.minorticks_off()
         axes.grid(alpha=0.25)
-        axes.legend(loc="upper left", bbox_to_anchor=(-0.05, -0.16), ncols=2, frameon=False, fontsize=8)
+        columns = 1 if max(map(len, lines)) > 24 else 2
+        axes.legend(loc="upper left", bbox_to_anchor=(-0.05, -0.16), ncols=columns, frameon=False, fontsize=8)
     return svg.getvalue()
 
 
@@ -88,10 +89,9 @@ def _gates_by_family(judged: Counter[tuple[str, str]], failed: Counter[tuple[str
 
 def plots(contest: Contest, named: dict[str, Entrant]) -> Iterator[Plot]:
     """Those that the runs have figures for."""
-    shown = dict(list(named.items())[:MOST_MODELS])
 
     def each(curve: Callable[[Contest, Entrant], Curve | None]) -> dict[str, Curve | None]:
-        return {name: curve(contest, entrant) for name, entrant in shown.items()}
+        return {name: curve(contest, entrant) for name, entrant in named.items()}
 
     if contest.timed:
         axis = curves.SPEEDUPS, f"p, the speedup over the {contest.conditions.get('baseline', 'given')} baseline"

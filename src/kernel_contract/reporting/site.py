@@ -13,14 +13,14 @@ from kernel_contract.reporting.contest import Contest
 from kernel_contract.reporting.entrant import Entrant
 from kernel_contract.reporting.leaderboard import Board, board_of
 from kernel_contract.reporting.pages import template
-from kernel_contract.reporting.plots import MOST_MODELS, plots
+from kernel_contract.reporting.plots import plots
 from kernel_contract.reporting.sample_pages import Links, write_samples
 from kernel_contract.reporting.task_facts import FACETS, TaskFacts
 from kernel_contract.runs.journal import replace_file
 from kernel_contract.runs.records import RunError
 
 FIRST, PAGES, _OURS = "leaderboard.html", "leaderboard_pages", ".kcontract"
-_MOST_OF_A_FACET, _MOST_CELLS, _MOST_ROWS = 24, 5000, 500
+_MOST_OF_A_FACET, _MOST_CELLS, _MOST_ROWS, _MOST_CURVES = 24, 5000, 500, 20
 
 
 class _View(NamedTuple):
@@ -96,12 +96,12 @@ class _Site:
             contest = contest.select({view.facet: [view.value]})
             board = board_of(contest, board.ks, list(map(float, board.ps)), board.command)
         named, tasks = self._named(), list(contest.tasks.items())
-        drawn = list(plots(contest, named)) if can_plot() else None
+        drawn = list(plots(contest, self._best(named))) if can_plot() else None
         for plot in drawn or ():
             (self.folder / f"{view.name}-{plot.name}.svg").write_bytes(plot.svg)
         rows = max(1, min(_MOST_ROWS, _MOST_CELLS // len(named)))
         common: dict[str, Any] = {"view": view, "views": self.views, "board": board, "models": list(named)}
-        common |= {"tables": board_tables.tables(board, folded=True), "plots": drawn, "most_models": MOST_MODELS}
+        common |= {"tables": board_tables.tables(board, folded=True), "plots": drawn, "most_models": _MOST_CURVES}
         common |= {"facts": board_tables.facts(board), "legend": board_tables.LEGEND, "pages": -(-len(tasks) // rows)}
         for number, start in enumerate(range(0, len(tasks), rows), 1):
             part = tasks[start : start + rows]
@@ -118,6 +118,11 @@ class _Site:
         labelled = {entrant.label: entrant for entrant in self.contest.entrants}
         unequal = len({entrant.budget for entrant in labelled.values()}) > 1
         return {f"{each.model}{f', {each.budget}' * unequal}": labelled[each.model] for each in self.board.standings}
+
+    def _best(self, named: dict[str, Entrant]) -> dict[str, Entrant]:
+        rates = {s.model: (s.main and s.main.contract[1]) for s in self.board.standings}
+        best = sorted(named, key=lambda name: -getattr(rates[named[name].label], "value", 0))[:_MOST_CURVES]
+        return {name: entrant for name, entrant in named.items() if name in best}
 
     def _cell(self, digest: str, task: TaskFacts, entrant: Entrant) -> _Cell | None:
         if not (results := [attempt.counted for attempt in entrant.on([digest])]):

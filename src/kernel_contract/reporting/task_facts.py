@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from kernel_contract.core.candidate import digest_of
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.runs.folder import Run
 from kernel_contract.runs.records import Entry, Planned
@@ -16,6 +17,7 @@ FACETS = ("level", "family", "split")
 
 
 class TaskFacts(NamedTuple):
+    key: str  # The digest of its source, without the blanks around it.
     name: str
     level: int | None
     family: str
@@ -39,4 +41,6 @@ def _level(source: str) -> int | None:
 def facts_of(run: Run, given: Entry | Planned) -> TaskFacts:
     source = source_in(file := run.task_file(given.task_digest or ""))
     family = given.family if isinstance(given, Entry) else classify(source)[1]
-    return TaskFacts(given.task, _level(source) or level_by_folder(given.task), family or "other", given.split, file)
+    key = digest_of(source.strip() + "\n") if source else given.task_digest or given.task
+    level = _level(source) or level_by_folder(given.task)
+    return TaskFacts(key, given.task, level, family or "other", given.split, file)

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +25,7 @@ class Damaged(RunError):
 
 def parse(kind: type[Stored], text: bytes, where: str) -> Stored:
     try:
-        return kind.model_validate_json(text)
+        return kind.model_validate_json(text.removeprefix(BOM_UTF8))
     except ValidationError as error:
         for each in error.errors():
             if each["loc"] == ("schema",) and isinstance(each["input"], int) and each["input"] > 1:
