@@ -303,19 +303,13 @@ def test_trl_draws_lazily_and_resumes_with_or_without_it(borrowed, two, write, t
 
 
 def test_trl_records_episodes_with_tools(borrowed, two, tmp_path):
-    from test_training import call, with_tools
+    from test_training import byte_tokenizer, call, with_tools
 
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    by_byte = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
-    by_byte.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    by_byte.decoder = tokenizers.decoders.ByteLevel()
-    ends = {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_byte, **ends)
+    tokenizer = byte_tokenizer()
     tokenizer.add_tokens([call("submit_kernel", WRONG)])
     tiny_model(tmp_path, with_tools(tokenizer))
     (template := tmp_path / "template.j2").write_text("{{ source }}")
-    only_calls = json.dumps({"generation_kwargs": {"suppress_tokens": list(range(len(letters)))}})
+    only_calls = json.dumps({"generation_kwargs": {"suppress_tokens": list(range(tokenizer.vocab_size))}})
     flags = "--budget", 1, "--prompts", 1, "--generations", 4, "--max-tokens", 200, "--config", only_calls
     trainer = train(
         tmp_path, two, *flags, "--prompt-template", template, "--steps", 1, "--eval-every", 0, "--curriculum"

@@ -23,6 +23,17 @@ def call(tool, code):
     return f"<tool_call>\n{json.dumps({'name': tool, 'arguments': {'code': code}})}\n</tool_call>"
 
 
+def byte_tokenizer():
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    by_byte = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    by_byte.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    by_byte.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=by_byte, eos_token="<|im_end|>", pad_token="<|im_end|>"
+    )
+
+
 def with_tools(tokenizer):
     tokenizer.chat_template = pytest.importorskip("trl.chat_template_utils").qwen2_5_chat_template
     return tokenizer
@@ -40,14 +51,7 @@ def trained(kcontract, folder, relu, *flags):
 
 @pytest.mark.usefixtures("offline")
 def test_grpo_takes_steps_on_episodes_with_tools(kcontract, relu, tmp_path):
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    by_byte = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
-    by_byte.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    by_byte.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=by_byte, eos_token="<|im_end|>", pad_token="<|im_end|>"
-    )
+    transformers, tokenizer = pytest.importorskip("transformers"), byte_tokenizer()
     tokenizer.add_tokens([call("check_kernel", WRONG), call("check_kernel", BROKEN), call("submit_kernel", BROKEN)])
     with_tools(tokenizer).save_pretrained(tmp_path)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -55,7 +59,7 @@ def test_grpo_takes_steps_on_episodes_with_tools(kcontract, relu, tmp_path):
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=8192, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
 
-    only_calls = json.dumps({"generation_kwargs": {"suppress_tokens": list(range(len(letters)))}})
+    only_calls = json.dumps({"generation_kwargs": {"suppress_tokens": list(range(tokenizer.vocab_size))}})
     flags = "--budget", 2, "--generations", 8, "--max-tokens", 1500, "--config", only_calls
     first, _ = trained(kcontract, tmp_path, relu, *flags, "--wandb", "p")
     assert 0 < first["reward"] < 0.1 and first["contract/train/gate_failure/CMP-01"] == pytest.approx(

@@ -1,10 +1,11 @@
 """A run folder that episodes are played into: its tasks, and the verdicts that it holds and gets."""
 
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from kernel_contract.core.verdict import Verdict
 from kernel_contract.env.attempt import Book, Call
 from kernel_contract.env.episode import Rules
 from kernel_contract.env.prompting import Prompting
-from kernel_contract.runs.folder import CHECKS, record_at
+from kernel_contract.runs.folder import CHECKS, VERDICTS, record_at
 from kernel_contract.runs.journal import Journal
 from kernel_contract.runs.records import Entry, Planned, RunError
 from kernel_contract.runs.writer import Writer
@@ -54,30 +55,26 @@ class Assignment:
     level: int | None
 
 
+def _to_redo(course: Course, last_kept: Counter[str | None], entry: Entry) -> bool:
+    """Turns that follow a lost one are judged again from their transcripts, so that each episode stays in order."""
+    again = entry.kind == "outage" or (course.retry_unscored and entry.outcome == "unscored")
+    if again or (not course.budget and entry.turn > last_kept[entry.episode] + 1):
+        return True
+    last_kept[entry.episode] = entry.turn
+    return False
+
+
 class Stage:
     def __init__(self, course: Course, verifier: Verifier, writer: Writer, tasks: list[Assignment]) -> None:
         self.course, self.verifier, self.writer, self.tasks = course, verifier, writer, tasks
         self.seed = writer.manifest.seed
         self.log: Callable[[Entry], None] = lambda entry: None
-        writer.drop(set(self._to_redo()))
-        self._stored = {entry.id: offset for offset, entry in writer.run.located()}
-        deque(writer.run.records(Entry, CHECKS), 0)
-        writer.drop((), CHECKS)
+        self._stored = writer.resume(Entry, VERDICTS, partial(_to_redo, course, Counter()))
+        self._checks = writer.resume(Entry, CHECKS)
         self._journal = Journal(writer.path / CHECKS) if course.budget else None
-        self._checks = {entry.id: offset for offset, entry in writer.run.records(Entry, CHECKS)}
         self._lock, self._closed = threading.Lock(), False
         self._briefing = {task: threading.Lock() for task in tasks}
         self._prompts: dict[Assignment, list[dict[str, str]]] = {}
-
-    def _to_redo(self) -> Iterator[int]:
-        """Turns that follow a lost one are judged again from their transcripts, so that each episode stays in order."""
-        last = Counter[str | None]()
-        for offset, entry in self.writer.run.located():
-            again = entry.kind == "outage" or (self.course.retry_unscored and entry.outcome == "unscored")
-            if again or (not self.course.budget and entry.turn > last[entry.episode] + 1):
-                yield offset
-            else:
-                last[entry.episode] = entry.turn
 
     def prompt(self, task: Assignment) -> list[dict[str, str]]:
         with self._briefing[task]:

@@ -9,10 +9,8 @@ from kernel_contract.runs.writer import Writer
 class Transcripts:
     def __init__(self, writer: Writer, *, forget_declined: bool) -> None:
         self._run, self._path = writer.run, writer.path / TRANSCRIPTS
-        turns = self._run.records(Turn, TRANSCRIPTS)
-        writer.drop({offset for offset, turn in turns if forget_declined and turn.declined}, TRANSCRIPTS)
+        self._offsets = writer.resume(Turn, TRANSCRIPTS, lambda turn: forget_declined and turn.declined)
         self._journal = Journal(self._path)
-        self._offsets = {turn.id: offset for offset, turn in self._run.records(Turn, TRANSCRIPTS)}
 
     def get(self, id: str) -> Turn | None:
         return record_at(Turn, self._path, self._offsets[id]) if id in self._offsets else None

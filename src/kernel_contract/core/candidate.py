@@ -62,6 +62,13 @@ def extract(reply: str, entries: tuple[str, ...] = ENTRY_POINTS) -> Candidate:
     raise Refused("no code block in the reply defines class ModelNew" if blocks else "the reply has no code")
 
 
+def code_in(reply: str) -> str | None:
+    """What would be judged, if anything."""
+    with suppress(Refused):
+        return extract(reply).text
+    return None
+
+
 def _from_solution(solution: Solution) -> Candidate:
     code = tuple(solution.files.items())
     files = tuple((path, text.encode(errors="replace")) for path, text in code)

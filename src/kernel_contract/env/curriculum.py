@@ -6,13 +6,14 @@ import random
 import threading
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from cachetools import LRUCache
 
+from kernel_contract.core.mixed import TOLERANCE, is_mixed
 from kernel_contract.env import curriculum_file
 from kernel_contract.env.curriculum_file import Window
 from kernel_contract.tasks.catalog import TaskInfo
@@ -33,7 +34,7 @@ class Curriculum:
     `tolerance` of the largest magnitude among them.
     """
 
-    def __init__(self, tasks: Iterable[TaskInfo], *, family_share: float = 0.2, tolerance: float = 0.1) -> None:
+    def __init__(self, tasks: Iterable[TaskInfo], *, family_share: float = 0.2, tolerance: float = TOLERANCE) -> None:
         self.tasks = tuple({task.id: task for task in tasks}.values())
         if not self.tasks:
             raise ValueError("tasks is empty; give what list_tasks gives")
@@ -75,7 +76,7 @@ class Curriculum:
                 # Unscored ones take up room, so that a task that has broken goes flat.
                 self._place(number, (*self._windows.get(number, ()), *new)[-max(_WINDOW, len(new)) :])
                 self._estimate(self._cell_of[number])
-        return self._is_mixed(new)
+        return is_mixed(new, self._tolerance)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with self._lock:
@@ -129,11 +130,6 @@ class Curriculum:
         for cell in cells:
             self._estimate(cell)
 
-    def _is_mixed(self, rewards: Sequence[float | None]) -> bool:
-        scored = [reward for reward in rewards if reward is not None] or [0.0]
-        low, high = min(scored), max(scored)
-        return high - low > self._tolerance * max(high, -low)
-
     def _state(self, number: int) -> int:
         if number not in self._windows:
             return _UNSEEN
@@ -142,7 +138,7 @@ class Curriculum:
     def _place(self, number: int, window: Window) -> None:
         cell, before = self._cell_of[number], self._state(number)
         self._windows[number] = window
-        (self._mixed.add if self._is_mixed(window) else self._mixed.discard)(number)
+        (self._mixed.add if is_mixed(window, self._tolerance) else self._mixed.discard)(number)
         if before == _UNSEEN:
             self._newcomers[cell].append(number)
         if (after := self._state(number)) != before:

@@ -1,6 +1,5 @@
 """Fill a folder with sound tasks, going on from where an earlier call stopped."""
 
-import fcntl
 import os
 import threading
 from collections import Counter
@@ -16,7 +15,7 @@ from kernel_contract.core.jobs import Doctor
 from kernel_contract.generator import index
 from kernel_contract.generator.candidates import Candidate, Candidates, Selection
 from kernel_contract.generator.index import Checked, Heading
-from kernel_contract.runs.journal import Journal, replace_file
+from kernel_contract.runs.journal import Journal, lock_folder, replace_file
 from kernel_contract.tasks.catalog import InlineTask
 from kernel_contract.verifier.parallel import in_order
 from kernel_contract.verifier.public import Verifier
@@ -55,7 +54,8 @@ def generate(
         raise BadOption(f"this selection can give at most {len(first):,} distinct tasks, and {count:,} were asked for")
     _check_judges(verifier)
     with ExitStack() as stack:
-        _lock(out, stack)
+        out.mkdir(parents=True, exist_ok=True)
+        stack.callback(os.close, lock_folder(out))
         earlier, tally = _earlier(out, heading, count), Tally()
         journal = stack.enter_context(closing(Journal(out / index.FILE)))
         if not (out / index.FILE).stat().st_size:
@@ -88,16 +88,6 @@ def _earlier(out: Path, heading: Heading, count: int) -> list[Checked]:
             f"{out} already holds {held:,} tasks, and none is removed; ask for as many, or use a new folder"
         )
     return rows
-
-
-def _lock(out: Path, stack: ExitStack) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    stack.callback(os.close, descriptor := os.open(out, os.O_RDONLY))
-    with suppress(OSError):  # Some network file systems have no locks.
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BadOption(f"another process is writing to {out}") from None
 
 
 def _take(out: Path, candidate: Candidate, row: Checked, tally: Tally) -> bool:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import jinja2
 
+from kernel_contract.core.candidate import code_in
 from kernel_contract.core.errors import printable, shorten
 from kernel_contract.core.verdict import titled
 from kernel_contract.reporting import tables
 from kernel_contract.reporting.audit import Audit
-from kernel_contract.reporting.story import code_in
 from kernel_contract.runs.records import Entry
 
 _TEMPLATES = Path(__file__).with_name("templates")

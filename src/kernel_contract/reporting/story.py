@@ -1,11 +1,8 @@
 """An attempt as it happened: what was asked, what the model said, and each verdict."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
-from kernel_contract.core.candidate import extract
-from kernel_contract.core.errors import Refused
 from kernel_contract.reporting.attempts import Attempt
 from kernel_contract.runs.folder import CHECKS, TRANSCRIPTS, record_at
 from kernel_contract.runs.records import Entry
@@ -15,12 +12,6 @@ from kernel_contract.runs.turns import Messages, Turn
 class Said(NamedTuple):
     who: str
     text: str
-
-
-def code_in(reply: str) -> str | None:
-    with suppress(Refused):
-        return extract(reply).text
-    return None
 
 
 def verdicts(attempt: Attempt) -> list[Entry]:

@@ -1,16 +1,13 @@
 """What a run folder says about one of its tasks."""
 
-import ast
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from kernel_contract.core.candidate import digest_of
-from kernel_contract.core.errors import Unscorable
 from kernel_contract.runs.folder import Run
 from kernel_contract.runs.records import Entry, Planned
 from kernel_contract.tasks.catalog import level_by_folder
-from kernel_contract.tasks.declared import declared, declared_at_start
 from kernel_contract.tasks.families import classify
 
 FACETS = ("level", "family", "split")
@@ -31,16 +28,12 @@ def source_in(file: Path) -> str:
     return ""
 
 
-def _level(source: str) -> int | None:
-    with suppress(Unscorable, SyntaxError, ValueError, RecursionError):
-        if "contract" in source:
-            return (declared_at_start(source) or declared(ast.parse(source))).level
-    return None
-
-
 def facts_of(run: Run, given: Entry | Planned) -> TaskFacts:
     source = source_in(file := run.task_file(given.task_digest or ""))
-    family = given.family if isinstance(given, Entry) else classify(source)[1]
+    about = given if isinstance(given, Entry) else classify(source)
+    # Older verdicts have no level.
+    declared = about.level or (classify(source).level if "contract" in source else None)
     key = digest_of(source.strip() + "\n") if source else given.task_digest or given.task
-    level = _level(source) or level_by_folder(given.task)
-    return TaskFacts(key, given.task, level, family or "other", given.split, file)
+    return TaskFacts(
+        key, given.task, declared or level_by_folder(given.task), about.family or "other", given.split, file
+    )

@@ -1,5 +1,6 @@
 """Files that survive a kill or a power cut at any moment."""
 
+import fcntl
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kernel_contract.runs.folder import is_whole
+from kernel_contract.runs.records import RunError
 
 _STEP = 1 << 20
 
@@ -18,6 +20,19 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def lock_folder(folder: Path) -> int:
+    """Become its only writer, until the descriptor is closed. Raises RunError."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise RunError(f"another process is writing to {folder}") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
+    return descriptor
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """Start or resume a run folder, as its only writer."""
 
-import fcntl
 import os
 import secrets
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,8 +19,9 @@ from kernel_contract.runs.folder import (
     complete_lines,
     read_manifest,
 )
-from kernel_contract.runs.journal import Journal, replace_file
+from kernel_contract.runs.journal import Journal, lock_folder, replace_file
 from kernel_contract.runs.records import Entry, Manifest, Planned, RunError
+from kernel_contract.runs.turns import Turn
 from kernel_contract.verifier.public import Verifier
 
 _BINDING = {"profile", "timeout", "baseline", "tf32", "memory_limit_gb", "require_confinement"}
@@ -42,7 +42,7 @@ class Writer:
         self.path, self._verifier = path, verifier
         self._custom, self._episodes = verifier.desk.custom | (custom or {}), episodes or {}
         (path / TASKS).mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(path, os.O_RDONLY)
+        self._lock = lock_folder(path)
         try:
             self._open(source, seed)
         except BaseException:
@@ -50,12 +50,6 @@ class Writer:
             raise
 
     def _open(self, source: dict[str, Any], seed: int | None) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RunError(f"another process is writing to {self.path}") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
         self._stored, verdicts = read_manifest(self.path), self.path / VERDICTS
         if not self._stored and verdicts.exists() and verdicts.stat().st_size:
             raise RunError(f"{self.path} has verdicts and no {MANIFEST}, so it cannot be resumed; use a new folder")
@@ -113,6 +107,19 @@ class Writer:
 
     def append(self, entry: Entry, *, sync: bool = True) -> int:
         return self._verdicts.append(entry.to_json(), sync=sync)
+
+    def resume(
+        self, kind: type[Entry] | type[Turn], name: str, redo: Callable[[Any], object] = lambda record: False
+    ) -> dict[str | None, int]:
+        """Drop a file's records that are to be redone, and give the offsets of the rest by id."""
+        kept, unwanted = dict[str | None, int](), set[int]()
+        record: Any
+        for offset, record in self.run.records(kind, name):
+            if redo(record):
+                unwanted.add(offset)
+            else:
+                kept[record.id] = offset
+        return self.resume(kind, name) if self.drop(unwanted, name) else kept
 
     def drop(self, offsets: Collection[int], name: str = VERDICTS) -> bool:
         """Remove these lines so that they can be written again, and set aside those that `run` has found damaged.

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from kernel_contract.core.mixed import is_mixed
 from kernel_contract.tracking.labelled import Labelled
 
 _MOST_ROLLOUTS, _MOST_IN_A_GROUP = 32768, 256
-_TOLERANCE = 0.1  # A Curriculum's default.
 
 
 class Spread(NamedTuple):
@@ -32,5 +32,5 @@ class Groups:
         if len(rewards) > _MOST_IN_A_GROUP:
             del rewards[next(iter(rewards))]
         self._rewards[group] = rewards
-        low, high = min(rewards.values()), max(rewards.values())
-        return Spread(group, low == high, high - low > _TOLERANCE * max(high, -low)) if len(rewards) > 1 else None
+        values = rewards.values()
+        return Spread(group, min(values) == max(values), is_mixed(values)) if len(values) > 1 else None

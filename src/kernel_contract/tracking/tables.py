@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
-from kernel_contract.core.candidate import extract
-from kernel_contract.core.errors import Refused, printable, shorten
+from kernel_contract.core.candidate import code_in
+from kernel_contract.core.errors import printable, shorten
 from kernel_contract.core.verdict import Counterexample
 from kernel_contract.tracking.groups import Spread
 from kernel_contract.tracking.labelled import Labelled
@@ -26,10 +26,7 @@ def _about(sample: Labelled) -> Row:
 
 def _code(reply: str) -> str:
     """As it was judged. A reply with none that parses is given as it is, after its reasoning."""
-    try:
-        code = extract(reply).text
-    except Refused:
-        code = reply.rpartition("</think>")[2]
+    code = code_in(reply) or reply.rpartition("</think>")[2]
     if len(code) > _MOST_CODE:
         code = f"{code[: _MOST_CODE // 2]}\n[...]\n{code[-_MOST_CODE // 2 :]}"
     return printable(code)

@@ -31,11 +31,15 @@ def training_rows(
     return rows(verifier, trainer, trainable(sources, split=split, level=level, family=family), prompting)
 
 
+def first_held_out(tasks: Iterable[TaskInfo]) -> TaskInfo | None:
+    gold_families = {task.family for task in list_tasks(split="gold")}
+    return next((task for task in tasks if task.split == "gold" or task.family in gold_families), None)
+
+
 def trainable(sources: Sources, **filters: Any) -> list[TaskInfo]:
     tasks = list_tasks(sources, **filters)
-    gold_families = {task.family for task in list_tasks(split="gold")}
-    if held_out := [task.id for task in tasks if task.split == "gold" or task.family in gold_families]:
-        raise ValueError(f"{held_out[0]} is of the held-out gold family, which is never exported")
+    if held_out := first_held_out(tasks):
+        raise ValueError(f"{held_out.id} is of the held-out gold family, which is never exported")
     return tasks
 
 

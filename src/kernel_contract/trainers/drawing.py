@@ -10,7 +10,7 @@ from typing import Any
 from kernel_contract.core.errors import BadOption
 from kernel_contract.env.curriculum import Curriculum
 from kernel_contract.env.prompting import Prompting
-from kernel_contract.tasks.catalog import TaskInfo, list_tasks
+from kernel_contract.tasks.catalog import TaskInfo
 from kernel_contract.trainers import dataset
 from kernel_contract.verifier.parallel import in_order
 from kernel_contract.verifier.public import Verifier
@@ -19,8 +19,7 @@ _TRIES = 32
 
 
 def refuse_gold_family(curriculum: Curriculum) -> None:
-    gold_families = {task.family for task in list_tasks(split="gold")}
-    if held_out := next((task for task in curriculum.tasks if task.family in gold_families), None):
+    if held_out := dataset.first_held_out(curriculum.tasks):
         raise BadOption(f"{held_out.id} is of the held-out gold family, which is never trained on")
 
 
