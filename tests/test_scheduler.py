@@ -15,7 +15,14 @@ from sources import RELU
 from kernel_contract.core.errors import Crowded, Unscorable
 from kernel_contract.judge.memory import Memory
 from kernel_contract.scheduler.lease import Lease
-from kernel_contract.scheduler.policy import LONG_TURN_SECONDS, PATIENCE_SECONDS, WHOLE, Claim, Scheduler
+from kernel_contract.scheduler.policy import (
+    LONG_HOLD_SECONDS,
+    LONG_TURN_SECONDS,
+    PATIENCE_SECONDS,
+    WHOLE,
+    Claim,
+    Scheduler,
+)
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
 
@@ -57,13 +64,16 @@ def test_only_a_claim_on_the_whole_gpu_keeps_small_work_out():
     assert gpu.claim("small", 0) and gpu.granted("huge") and not gpu.claim("small", 1)
 
 
-def test_a_claim_on_the_whole_gpu_stalls_nobody_while_it_waits_for_older_work():
+@pytest.mark.parametrize(("large", "late"), [(WHOLE, 1), (85, 20)])
+def test_large_work_stalls_nobody_while_it_waits_for_a_long_job(large, late):
     gpu = Gpu()
-    assert gpu.claim("long", 20) and not gpu.claim("retry", WHOLE)
-    gpu.now += 10 * PATIENCE_SECONDS
+    assert gpu.claim("long", 20) and not gpu.claim("large", large)
+    gpu.now += LONG_HOLD_SECONDS
     assert gpu.claim("meanwhile", 20)
-    assert gpu.claim("long", 0) and not gpu.claim("late", 1)
-    assert gpu.claim("meanwhile", 0) and gpu.granted("retry")
+    assert gpu.claim("long", 0) and not gpu.claim("late", late)
+    gpu.now += 10 * LONG_HOLD_SECONDS
+    assert not gpu.granted("late")
+    assert gpu.claim("meanwhile", 0) and gpu.granted("large")
 
 
 def test_what_judges_hold_at_rest_is_not_given_out():

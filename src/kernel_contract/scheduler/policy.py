@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 Turn = Literal["none", "shared", "alone"]
 WHOLE = 1 << 62  # As a number of bytes: the GPU with no other judge on it.
 PATIENCE_SECONDS = 5.0  # After this long, a judge that waits for memory is passed only by those that fit beside it.
-LONG_TURN_SECONDS = 1.0
+LONG_HOLD_SECONDS, LONG_TURN_SECONDS = 20.0, 1.0
 _MOST_OF_THE_ROOM = 0.9  # So that small work always fits beside large.
 
 
@@ -113,12 +113,13 @@ class Scheduler:
         beside: int | None = None  # What those that pass an overdue judge may still take, without delaying it.
         for judge in sorted((judge for judge in judges if judge.lacks_memory), key=lambda judge: judge.began):
             wanted, due = size(judge.claim.memory), judge.asked + PATIENCE_SECONDS
+            long_ago = min(judge.asked, now - LONG_HOLD_SECONDS)
             if wanted <= (free if beside is None else min(free, beside)):
                 judge.memory, judge.memory_since, judge.asked = judge.claim.memory, now, now
                 free -= wanted
                 beside = None if beside is None else beside - wanted
-            elif wanted == room and any(other.memory and other.memory_since <= judge.asked for other in judges):
-                continue  # Nothing fits beside it, and the work that was here before it may last for minutes.
+            elif wanted + sum(size(other.memory) for other in judges if other.memory_since <= long_ago) > room:
+                continue  # It waits for work that may last for minutes, and room kept for it would stand empty.
             elif beside is None and now >= due:
                 passed = (other for other in judges if other.memory_since >= due and other.began > judge.began)
                 beside = room - wanted - sum(size(other.memory) for other in passed)
