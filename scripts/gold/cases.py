@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from kernel_contract import gdn_ref
 from kernel_contract.tasks.suite.gdn2_backward import recurrence
 
 Tensors = dict[str, torch.Tensor]
+_PIECE = 12  # Tokens.
 # Each gate's last dimension: K, V, or none.
 GATES = {
     "gdn2": {"g": "K", "b": "K", "w": "V"},
@@ -92,8 +95,10 @@ class Case:
             state = q.new_zeros(len(q), *q.shape[2:], v.shape[-1])
             if self.states:
                 state = inputs["initial_state"][number : number + len(q)]
-            if end > first:
-                output, state = recurrence(state, *(x[:, first:end] for x in tokens))
+            # With every state kept for the backward, the largest case would take over 50 GB.
+            run = partial(checkpoint, recurrence, use_reentrant=False) if state.nbytes > 1 << 23 else recurrence
+            for start in range(first, end, _PIECE):
+                output, state = run(state, *(x[:, start : min(start + _PIECE, end)] for x in tokens))
                 outputs.append(output)
             finals.append(state)
         return torch.cat(outputs, 1), torch.cat(finals) if self.states else None
