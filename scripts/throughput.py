@@ -79,16 +79,18 @@ def in_a_fork(problem: str, candidate: str) -> None:
         )
 
 
-def fork_pool(checkout: Path, pairs: list[Pair], size: int, cap: float) -> None:
+def fork_pool(checkout: Path, pairs: list[Pair], size: int, cap: float, out: IO[str]) -> None:
     failed: list[Pair] = []
 
     def evaluate(pair: Pair) -> float:
-        started, process = time.monotonic(), FORKS.Process(target=in_a_fork, args=pair)
+        asked, process = time.monotonic(), FORKS.Process(target=in_a_fork, args=pair)
         process.start()
         process.join(cap)
         process.kill()
         failed.extend([pair] if (process.exitcode or 0) > 0 else [])
-        return time.monotonic() - started
+        now = time.monotonic()
+        print(f"{now - started:.0f}\tKernelBench: {now - asked:.1f}\t{pair[1]}", file=out, flush=True)
+        return now - asked
 
     sys.path.append(str(checkout / "src"))
     FORKS.set_forkserver_preload(["torch._dynamo", "triton"])  # Importing kernelbench.eval would open a CUDA context.
@@ -134,7 +136,8 @@ def main() -> None:
             rate(
                 f"KernelBench, one process, {sum(s >= options.cap for s in seconds)} stopped", seconds, 1, sum(seconds)
             )
-        fork_pool(options.kernelbench, pairs[: options.pool_subset], size, options.cap)
+        with options.out.open("a") as out:
+            fork_pool(options.kernelbench, pairs[: options.pool_subset], size, options.cap, out)
 
 
 if __name__ == "__main__":

@@ -177,3 +177,20 @@ def test_an_infinity_behind_a_mask_need_not_show_however_slowly_the_result_settl
 def test_only_a_poison_makes_an_input_infinite(values):
     case = case_of("x / 4", probe=Probe(values=values, dtype="float16"), inputs="3 * torch.randn(rows, cols)")
     assert case.given.inputs[0].isfinite().all()
+
+
+@pytest.mark.parametrize("drawn", [True, False], ids=["drawn", "from a user's gate"])
+def test_noisy_runs_on_vast_inputs_need_no_copy_and_leave_no_trace(monkeypatch, drawn):
+    oracle = Oracle(task("x / x.abs().mean(1, keepdim=True)"), 0, tf32=True)
+    case = oracle.draw(Probe(), instead=None if drawn else [torch.linspace(-1, 2, 480).view(6, 80)])
+    x, before, copied = case.given.inputs[0], case.given.inputs[0].clone(), case._honest.noisy(0)[0]
+    case.forget()
+    monkeypatch.setattr("kernel_contract.judge.case._MOST_BYTES_TO_COPY", 0)
+    monkeypatch.setattr(case.reference, "wide_dtype", torch.float32)  # As for any task that large.
+    seen = []
+    hook = case.reference.model.register_forward_pre_hook(lambda _, given: seen.append(given[0].data_ptr()))
+    noisy = case._honest.noisy(0)[0]
+    hook.remove()
+    assert (seen[-1] == x.data_ptr()) == drawn and torch.equal(x, before)
+    assert not torch.equal(noisy, case.expected[0]) and torch.allclose(noisy.double(), copied, rtol=1e-4)
+    assert case.compare([case.expected[0] * (1 + 2**-20)]) is None and case.compare([case.expected[0] * 1.001])

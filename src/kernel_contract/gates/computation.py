@@ -86,7 +86,7 @@ class InputVariation(Gate):
         causes = {
             "Follow self.training, as the reference does.": probe.evaluating,
             "Update the buffers that the reference updates.": probe.buffers,
-            "Use every scalar and constructor argument.": probe.scalars,
+            "Be right for other values of every scalar and constructor argument.": probe.scalars,
             "Keep the parameters in their own dtype, and each eps as it is.": probe.parameters == "tiny",
             "Use every parameter, whatever its values, and read it anew in each call.": probe.parameters != "own",
             "Read every mask, length and index: they may be anything in their range.": probe.values in _DISCRETE,

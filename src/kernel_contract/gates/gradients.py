@@ -10,7 +10,7 @@ from kernel_contract.gates.base import Gate
 
 class Gradients(Gate):
     name = "CMP-02"
-    advice = "The backward must give the gradient of every floating-point input and parameter."
+    advice = "The backward must give the reference's gradient for every floating-point input and parameter."
     factors = ("backward",)
 
     def not_applicable(self, plan: Plan) -> str | None:

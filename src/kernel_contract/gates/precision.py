@@ -13,9 +13,7 @@ _FEW_LEFT = ("huge_lowest", "huge_highest")
 
 class PrecisionRegime(Gate):
     name = "PRC-01"
-    advice = (
-        "Support every declared dtype, return the reference's dtype, cast to no narrower one, and pad with infinity."
-    )
+    advice = "Support every declared dtype, return the reference's dtype, and cast to no narrower one."
     values = ("huge", "first_huge", "tiny", "wide_integers", "huge_positive", "huge_negative", *_FEW_LEFT)
     factors = ("dtype",)
 
@@ -36,6 +34,11 @@ class PrecisionRegime(Gate):
 
     def watch(self, seen: Observation) -> str | None:
         return seen.wrong_dtype
+
+    def advise(self, seen: Observation, plan: Plan) -> str:
+        if "huge" in seen.probe.values and not seen.wrong_dtype:
+            return "Keep the dtype's whole range: pad and start a maximum with infinity, and cast to no narrower dtype."
+        return self.advice
 
 
 class Accumulation(Gate):

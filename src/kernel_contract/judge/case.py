@@ -6,7 +6,7 @@ first that is enough gives the same answer as doing them all.
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -23,6 +23,7 @@ from kernel_contract.tasks.distributions import INTEGER_VALUED, STEADY, SUBNORMA
 from kernel_contract.tasks.task import Task, summarise
 
 _CHUNK = 1 << 26
+_MOST_BYTES_TO_COPY = 7 << 30  # Of inputs.
 
 
 def _computable(x: torch.Tensor) -> torch.Tensor:
@@ -37,11 +38,11 @@ class Case:
         probe: Probe,
         reference: Reference,
         given: Arguments,
-        redraw: Callable[[float], Arguments],
+        redraw: Callable[[float | None], Arguments],
         *,
         timed: bool = False,
     ) -> None:
-        """`redraw` makes the same arguments with a finite value in place of the poison."""
+        """`redraw` makes the same arguments again, or with a finite value in place of the poison."""
         self.probe, self.given, self.reference = probe, given, reference
         self.summary = summarise(given.inputs)
         self._task, self._redraw, self._timed = task, redraw, timed
@@ -175,7 +176,16 @@ class Case:
     def _honest(self) -> HonestRuns:
         expected = list(map(_computable, self.expected))
         judged = self._judged if self._subnormal or not all(self._finite) else None
-        return HonestRuns(self._task, self.probe, self.reference, self.given, expected, judged)
+        redraw = partial(self._redraw, None) if self._cheaper_to_redraw() else None
+        return HonestRuns(self._task, self.probe, self.reference, self.given, expected, judged, redraw)
+
+    def _cheaper_to_redraw(self) -> bool:
+        """Than to keep a copy. But inputs may be a constant or a user's own, or may not repeat bit for bit."""
+        inputs = leaves(self.given.inputs)
+        if sum(x.nbytes for x in inputs) <= _MOST_BYTES_TO_COPY or not all(x.is_contiguous() for x in inputs):
+            return False
+        pairs = zip(inputs, leaves(self._redraw(None).inputs), strict=True)
+        return all(x.data_ptr() != again.data_ptr() and same_bits(x, again) for x, again in pairs)
 
     @cached_property
     def _ties(self) -> OpenTies:

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from kernel_contract.core.probe import Probe
+from kernel_contract.core.tensors import leaves, same_bits
 from kernel_contract.judge.reference import Arguments, Reference
 from kernel_contract.numerics.noise import Noise
 from kernel_contract.numerics.tolerance import Deviation, Tolerance
@@ -32,10 +33,14 @@ class HonestRuns:
         given: Arguments,
         expected: list[torch.Tensor],
         judged: Callable[[torch.Tensor], torch.Tensor] | None,
+        redraw: Callable[[], Arguments] | None = None,
     ) -> None:
-        """Without `judged`, every element is. Masks over a result of gigabytes would take as much again."""
+        """Without `judged`, every element is. Masks over a result of gigabytes would take as much again.
+
+        With `redraw`, which gives the same bits, a noisy run works on the inputs themselves and not on a copy.
+        """
         self._task, self._probe, self._reference, self._given = task, probe, reference, given
-        self._expected, self._precision = expected, reference.precision
+        self._expected, self._precision, self._redraw = expected, reference.precision, redraw
         self.version = 0  # It rises when elements cease to be judged.
         self.centres = reference.run_wide(given)  # NaN marks the elements that are not judged.
         self.tolerances = [tight_tolerance(task, probe, reference) for _ in expected]
@@ -44,6 +49,8 @@ class HonestRuns:
         for place, want in enumerate(expected):
             if self.centres[place].shape != want.shape:  # Its shape depends on a close call.
                 self.centres[place] = want.to(self.centres[place].dtype, copy=True)
+            elif want.numel() > _LARGE and self.centres[place].dtype == want.dtype:
+                self.centres[place] = want if same_bits(self.centres[place], want) else self.centres[place]
             centre = self.centres[place]
             if not want.is_floating_point():
                 self.undecided[place] = want != centre
@@ -81,7 +88,10 @@ class HonestRuns:
             exact=self._probe.values in SHORT,
             exact_products=self._probe.values == "coarse",
         )
-        results = self._reference.run_wide(self._given, noise)
+        results = self._reference.run_wide(self._given, noise, in_place=self._redraw is not None)
+        if self._redraw:
+            for spent, drawn in zip(leaves(self._given.inputs), leaves(self._redraw().inputs), strict=True):
+                spent.copy_(drawn)
         self.may_overflow |= noise.may_overflow
         return [noise.jitter(y.clone(), self._precision.step) for y in results] if steady else results
 

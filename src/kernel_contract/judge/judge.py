@@ -148,8 +148,9 @@ class Judge:
         self.make_way()
 
     def make_way(self) -> None:
-        """End the runners that are kept warm, if another judge has run out of memory."""
+        """End the runners that are kept warm and empty the cache, if another judge has run out of memory."""
         if self._lease.squeezed():
+            self._memory.give_up_cache()
             self._runners.drop_spare()
             if self._track:
                 self._track.baseline.close()

@@ -108,6 +108,11 @@ class Memory:
         if idle and self._on_gpu and torch.cuda.memory_reserved() > self._cache_bytes + _SPARE_BYTES:
             torch.cuda.empty_cache()
 
+    def give_up_cache(self) -> None:
+        for oracle in self._oracles.values():
+            oracle.shed(WHOLE)
+        torch.cuda.empty_cache()
+
     def check_fits(self, task: Task) -> None:
         if (needed := _LEAST_COPIES * task.footprint) > self.total:
             where = "this GPU" if self._on_gpu else "an H100"

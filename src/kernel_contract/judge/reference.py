@@ -117,20 +117,22 @@ class Reference:
     def run(self, given: Arguments, **policy: bool) -> list[torch.Tensor]:
         return [y.contiguous() for y in self.results(given, **policy).tensors]
 
-    def run_wide(self, given: Arguments, noise: Noise | None = None) -> list[torch.Tensor]:
+    def run_wide(self, given: Arguments, noise: Noise | None = None, *, in_place: bool = False) -> list[torch.Tensor]:
+        """With `in_place`, the noise may stay in the inputs."""
+        copy = (noise is not None and not in_place) or bool(self._task.study.written)
         try:
-            return self._run_wide(given, noise)
+            return self._run_wide(given, noise, copy)
         except RuntimeError as error:
             if self._casts_inside or about_memory(str(error)):
                 raise
         # It casts a value to 16 bits, and then passes it to an operator beside one that is now wider.
         self._casts_inside = self._shortcuts.names_float32 = True
-        return self._run_wide(given, noise)
+        return self._run_wide(given, noise, copy)
 
-    def _run_wide(self, given: Arguments, noise: Noise | None) -> list[torch.Tensor]:
+    def _run_wide(self, given: Arguments, noise: Noise | None, copy: bool) -> list[torch.Tensor]:
         def widen(x: torch.Tensor) -> torch.Tensor:
             dtype = self.wide_dtype if is_real(x) else x.dtype
-            return x.to(dtype, copy=noise is not None or bool(self._task.study.written))
+            return x.to(dtype, copy=copy)
 
         set_math_policy(tf32_products=False, tf32_convolutions=False)
         given = replace(given, inputs=tree_map_only(torch.Tensor, widen, given.inputs))

@@ -195,10 +195,13 @@ class Inputs:
             return inputs
         for index in tensors if probe.earlier_in is None else [tensors[probe.earlier_in]]:
             if probe.earlier == "nudged":
+                others[index] = None  # It may take a fifth of the GPU.
                 others[index] = _with_swaps(flat[index]) if index in self._free else flat[index]
             elif index in self._patterned:
                 others[index] = discrete.without_pattern(self.names[index], flat[index], "varied")
-            flat[index] = torch.empty_like(flat[index]).copy_(others[index])
+            ours, other = flat[index], others[index]
+            alike = ours.is_contiguous() and ours.stride() == other.stride() and not other.storage_offset()
+            flat[index] = other if alike and ours.dtype == other.dtype else torch.empty_like(ours).copy_(other)
         return list(tree_unflatten(flat, structure))
 
     def rounded(self, inputs: list[Any]) -> list[torch.Tensor]:
