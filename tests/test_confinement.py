@@ -71,6 +71,24 @@ def test_the_user_can_grant_a_folder_for_reading(attempt, granted):
     assert "PermissionError" in attempt(f"open({str(granted / 'header.h')!r}, 'w')")
 
 
+def test_a_package_that_is_installed_in_a_folder_on_the_path_can_be_imported(relu, tmp_path, monkeypatch):
+    record = "language/__init__.py,,\nfla/__init__.py,,\n../secret.txt,,\n"
+    files = {"language/__init__.py": "ZERO = 0.0", "fla/__init__.py": "", "language-1.dist-info/RECORD": record}
+    for name, text in (files | {"notes.txt": SECRET, "../secret.txt": SECRET}).items():
+        (path := tmp_path / "site" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    with Verifier(require_confinement=True) as verifier:
+        for expression, outcome in {
+            "__import__('language').ZERO": "got 0.0",
+            f"open('{tmp_path}/site/fla/__init__.py')": "PermissionError",
+            f"open('{tmp_path}/site/notes.txt')": "PermissionError",
+            f"open('{tmp_path}/secret.txt')": "PermissionError",
+        }.items():
+            verdict = verifier.verify(relu, elementwise(before=f"raise ValueError('got ' + repr({expression}))"))
+            assert outcome in verdict.reason
+
+
 def test_the_verifiers_own_code_cannot_be_read(attempt):
     assert "PermissionError" in attempt(f"open({str(Path(kernel_contract.__file__).parent / 'demo/right.py')!r})")
 

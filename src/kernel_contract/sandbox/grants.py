@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
 import tempfile
 from functools import cache
+from importlib.metadata import PathDistribution
 from pathlib import Path
 
 from kernel_contract.sandbox import compilers, headers
@@ -64,12 +66,24 @@ def _package_folders(names: tuple[str, ...]) -> list[Path]:
     return [Path(folder).resolve() for spec in specs if spec for folder in spec.submodule_search_locations or ()]
 
 
+def _installed_elsewhere(usual: list[str]) -> set[Path]:
+    """Packages that `pip install --target` or a module system has put on the path, and nothing beside them."""
+    return {
+        Path(folder, top)
+        for folder in {*sys.path} - {*usual}
+        for about in Path(folder).glob("*.dist-info")
+        for top in re.findall(r"^\w[^/,\n]*", PathDistribution(about).read_text("RECORD") or "", re.MULTILINE)
+        if top not in _HIDDEN_PACKAGES
+    }
+
+
 @cache
 def readable() -> list[Path]:
     # A prefix can be the user's project folder, so only its standard trees are granted.
     prefixes = {"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix}
     paths = [Path(prefix, tree) for prefix in prefixes for tree in compilers.TREES]
-    paths += map(Path, [*_SYSTEM, *site.getsitepackages(), site.getusersitepackages()])
+    usual = [*site.getsitepackages(), site.getusersitepackages()]
+    paths += [*map(Path, [*_SYSTEM, *usual]), *_installed_elsewhere(usual)]
     paths += _package_folders(("torch", "triton", "numpy", "nvidia"))
     private = [Path(folder).resolve() for folder in os.environ.pop(_PRIVATE, "").split(os.pathsep) if folder]
     paths += (path for path in compilers.readable() if not any(own.is_relative_to(path.resolve()) for own in private))
