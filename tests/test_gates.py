@@ -174,3 +174,10 @@ def test_paper_profile(relu, write):
 def test_contract_profile_asks_only_for_declared_dtypes_and_any_non_finite(judge):
     lenient = elementwise("tl.where(x < 0, 0.0, x + (x - x))", before="assert x.dtype == torch.float32")
     assert judge(RELU, lenient).outcome == "pass"
+
+
+def test_finite_padding_is_found_where_the_tasks_own_dtype_is_too_coarse_to_show_it(judge):
+    task = problem("x.softmax(1)", "torch.rand(rows, cols).bfloat16()", top="rows, cols = 4, 32")
+    padded = softmax("tl.max(x)").replace('-float("inf"))', "-1e9).to(tl.float32)")
+    reason = judge(task + 'contract = {"dtypes": ["float32"]}', padded).failures["PRC-01"].reason
+    assert "huge negative" in reason and "float32" in reason

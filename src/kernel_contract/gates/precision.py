@@ -22,7 +22,9 @@ class PrecisionRegime(Gate):
         # A finite stand-in for infinity, such as padding with -1e9, is a narrower range too.
         # In fp16 a sum of two such values overflows, which a clamp would hide. Products and softmax meet it earlier.
         in_half = "float16" in plan.other_dtypes and not (plan.traits.products or plan.traits.masks)
-        for dtype in (None, *["float16"] * in_half):
+        # At this size one rounding to bf16 decides a softmax, which then excuses any result.
+        in_single = "float32" in plan.other_dtypes and plan.traits.masks
+        for dtype in (None, *["float16"] * in_half, *["float32"] * in_single):
             yield from (Probe(plan.small, values, dtype) for values in ("huge_positive", "huge_negative"))
         if plan.traits.masks and len(plan.sources) > 1:  # Scores from two huge inputs may overflow in a right kernel.
             yield Probe(plan.battery, "first_huge")
