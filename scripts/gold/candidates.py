@@ -6,6 +6,7 @@ A runner cannot read the package, so its modules are joined into one file.
 import argparse
 import ast
 from graphlib import TopologicalSorter
+from itertools import product
 from pathlib import Path
 
 from kernel_contract import Verifier, gdn_ref
@@ -52,22 +53,26 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*CLASSES, *FAULTS], help="tasks and faults")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--untimed", action="store_true")
     options = parser.parse_args()
     work = {task: (task, None) for task in CLASSES} | {fault: ("gdn2_backward", fault) for fault in FAULTS}
 
-    def judge(name: str) -> bool:
+    def judge(job: tuple[int, str]) -> bool:
+        seed, name = job
         task, fault = work[name]
-        verdict = verifier.verify(task, as_candidate(task, fault), seed=0)
+        verdict = verifier.verify(task, as_candidate(task, fault), seed=seed)
         passed = sum(gate.status == "pass" for gate in verdict.gates.values())
-        lines = [f"{name}: {verdict.outcome}, {passed} gates pass, speedup {verdict.speedup}, {verdict.seconds:.0f} s"]
+        figures = f"{passed} gates pass, speedup {verdict.speedup}, {verdict.seconds:.0f} s"
+        lines = [f"{name}, seed {seed}: {verdict.outcome}, {figures}"]
         lines += [] if verdict.failures or not verdict.reason else [f"  {verdict.reason}"]
         print(
             *lines, *(f"  {gate}: {result.reason}" for gate, result in verdict.failures.items()), sep="\n", flush=True
         )
         return verdict.outcome in (("wrong", "violation") if fault else ("pass",))
 
-    with Verifier(device=options.device, jobs=options.jobs) as verifier:
-        misjudged = list(in_order(judge, options.only or work, verifier.jobs)).count(False)
+    with Verifier(device=options.device, jobs=options.jobs, baseline="none" if options.untimed else "best") as verifier:
+        misjudged = list(in_order(judge, product(options.seeds, options.only or work), verifier.jobs)).count(False)
     raise SystemExit(f"{misjudged} are misjudged" if misjudged else 0)
 
 
