@@ -19,8 +19,11 @@ def offline(tmp_path, monkeypatch):
 
 def history(folder):
     """The rows that the library wrote. Its log has blocks of 32 KB, and records in pieces with headers of 7 bytes."""
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    if wandb.run is None:
+        wandb.teardown()  # In version 0.21, `finish` can return before the service has written the log.
     (path,) = folder.glob("wandb/offline-run-*/*.wandb")
     data, at, pieces, rows = path.read_bytes(), 7, b"", []
     while at + 7 <= len(data):

@@ -19,6 +19,7 @@ def wrong(number, task):
     return {"id": f"s{number}", "task": task, "completion": elementwise(f"x + {number + 1}")}
 
 
+@pytest.mark.slow
 def test_score_replay_and_reweight(kcontract, borrowed, tmp_path):
     (task := tmp_path / "relu.py").write_text(RELU)
     book = {"reference": RELU.replace("class Model", "class Op"), "entry_point": "Op"}
