@@ -6,7 +6,6 @@ import time
 import weakref
 from contextlib import closing
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,10 +14,10 @@ from sources import elementwise, problem, with_init
 from kernel_contract.core.jobs import Verify
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.settings import Settings
-from kernel_contract.judge import evaluation, memory, planning, precompiler
+from kernel_contract.judge import ahead, evaluation, memory, planning, precompiler
 from kernel_contract.judge.judge import Judge
-from kernel_contract.judge.memory import Room
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.room import Room
 from kernel_contract.judge.self_check import SelfCheck
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.supply import Runners
@@ -84,6 +83,17 @@ def test_the_gates_find_their_kernels_compiled(own_judge, compiled):
     assert own_judge(RELU, elementwise()).outcome == "pass"
     before, ahead, after = compiled
     assert before < ahead == after
+
+
+def test_cores_that_fall_idle_later_go_to_a_candidate_that_is_slow_to_compile(own_judge, monkeypatch):
+    idle, started = iter([0, 0]), []
+    monkeypatch.setattr(precompiler, "pays", lambda task, text: False)
+    monkeypatch.setattr(precompiler, "idle_cores", lambda: next(idle, 3))
+    monkeypatch.setattr(ahead, "_WORTH_ANOTHER_LOOK", 0)
+    monkeypatch.setattr(Session, "precompile", lambda session, probes, winners, cores: started.append((probes, cores)))
+    assert own_judge(RELU, elementwise()).outcome == "pass"
+    ((probes, cores),) = started
+    assert probes and cores == 3
 
 
 @pytest.mark.slow
@@ -168,21 +178,6 @@ def test_what_leaves_the_cache_is_freed_without_the_garbage_collector(own_judge,
         assert len(made) >= 3 and not any(oracle() for oracle in made)
     finally:
         gc.enable()
-
-
-def test_room_grows_for_a_vast_call_and_shrinks_only_when_another_judge_wants_it():
-    lease, freed = Mock(memory_wanted=False), []
-    task = Mock(on_gpu=True, shapes=Mock(elements=lambda shape: 1 << 30, parameter_bytes=0))
-    task.problem.contract.fused = False
-    room = Room(lease, task, light=False)
-    for size in ("full", "reduced"):
-        room.hold(size, lambda: freed.append(len(lease.reserve.mock_calls)))
-    room.fit(1 << 30)
-    room.fit(1 << 31)
-    room.fit(1 << 10)
-    lease.memory_wanted = True
-    room.fit(1 << 10)
-    assert ([call.args[0] >> 30 for call in lease.reserve.mock_calls], freed) == ([21, 41, 1], [1, 2])
 
 
 @pytest.mark.parametrize("before", ["x.max().item()", f"assert not x.is_meta and x.shape == ({ROWS}, {COLS}), x.shape"])

@@ -197,3 +197,11 @@ def test_memory_that_ran_out_beside_a_neighbour_is_not_charged(verifier, relu):
     starved = f"if __import__('time').time() < {until}: raise torch.OutOfMemoryError('Tried to allocate 1.00 GiB')"
     verdict = verifier.verify(relu, elementwise(before=starved))
     assert verdict.outcome == "pass", verdict.reason
+
+
+@pytest.mark.gpu
+def test_a_shape_at_which_the_reference_does_not_fit_is_dropped(judge):
+    top = "rows, cols = 64, 8\ncontract = {'shapes': [{'rows': 1 << 19}]}"
+    verdict = judge(problem("x.relu() + x.new_zeros(len(x), len(x))[:, :1]", top=top), elementwise())
+    assert verdict.outcome == "pass", verdict.reason
+    assert any("the reference does not fit" in note for note in verdict.notes)

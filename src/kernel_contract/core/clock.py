@@ -46,6 +46,9 @@ class _Clock:
         finally:
             self.switch(before)
 
+    def spent_on(self, name: str) -> float:
+        return self._spent.get(name, 0.0)
+
     def take(self) -> dict[str, float]:
         """The seconds since the last call."""
         self.switch(self._name)

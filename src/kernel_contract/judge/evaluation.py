@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -16,12 +17,13 @@ from kernel_contract.core.verdict import GATE_TITLES, GateResult, Outcome, Resou
 from kernel_contract.gates import GATES
 from kernel_contract.gates.crossed import crossed
 from kernel_contract.judge import own_gates, own_work, precompiler, resources, screen, workloads
+from kernel_contract.judge.ahead import Ahead
 from kernel_contract.judge.crashes import Cheat, Crash, OutOfTime, TooLargeToInterpret
 from kernel_contract.judge.gating import Gating, failure
-from kernel_contract.judge.memory import Room, Size
 from kernel_contract.judge.observer import Observer
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.planning import FULL_PROGRAMS, SCALED_PROGRAMS, plan_for
+from kernel_contract.judge.room import Room, Size
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.timing import TimedFault
 from kernel_contract.judge.track import Timer
@@ -61,7 +63,13 @@ class Evaluation:
         self._session, self._oracle, self._task, self._room = session, oracle, oracle.task, room
         self.build_failure: str | None = None
         self.gates_left = True
-        self._observer = Observer(session, oracle, room, between_probes)
+        self._ahead = ahead = Ahead(session, oracle.task)
+
+        def between() -> None:
+            between_probes()
+            ahead.between_probes()
+
+        self._observer = Observer(session, oracle, room, between)
         self._gating = Gating(self._observer, self._task.names, gates, paper=self._task.profile == "paper")
         self._gates, self._notes = self._gating.results, self._gating.notes
         self._chosen, self._extra_gates = gates, extra_gates
@@ -166,10 +174,7 @@ class Evaluation:
             self._observer, self._oracle, candidate, self._own_call, self._notes, gradients=gradients
         )
         if self._needs_kernel:
-            winners = {name: at for seen in self._observer.seen.values() for name, at in seen.conduct.winners.items()}
-            with self._task.off_device():
-                to_come = (*self._gating.fixed_probes(plan), *crossed(plan))
-                self._session.precompile(to_come, winners, precompiler.idle_cores())
+            self._ahead.expect(chain(self._gating.fixed_probes(plan), crossed(plan)), self._observer.seen)
             others = tuple(shape for shape in (plan.full, *plan.declared) if shape != self._lead)
             counted = replace(plan, full=self._lead, declared=others)
             self._credit(own_work.of_right_answer(self._observer, self._oracle, counted))
@@ -187,7 +192,7 @@ class Evaluation:
 
     def run_gates(self) -> None:
         self._gating.run(self._plan, thorough=self._thorough)
-        self._session.stop_precompiling()
+        self._ahead.stop()
         for gate in self._extra_gates:
             kernels = resources.kernels(self._calls_at_full(), self._task.device)
             trial = own_gates.Trial(

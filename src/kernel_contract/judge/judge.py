@@ -44,11 +44,12 @@ from kernel_contract.core.verdict import GATE_TITLES, Timing, Verdict
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.evaluation import Evaluation
 from kernel_contract.judge.findings import Findings
-from kernel_contract.judge.memory import Memory, Result, Room
+from kernel_contract.judge.memory import Memory, Result
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.observer import Observer
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.reproduction import reproduce
+from kernel_contract.judge.room import Room
 from kernel_contract.judge.self_check import SelfCheck
 from kernel_contract.judge.session import Session, has_nvcc
 from kernel_contract.judge.stages import verdict_of
@@ -115,7 +116,8 @@ class Judge:
 
     def _load_task(self, name: str, source: str, device: torch.device) -> Task:
         with clock("studying the task"):
-            return Task(Problem(name, source), device, self._settings.profile, self._off_device)
+            load = partial(Task, Problem(name, source), device, self._settings.profile, self._off_device)
+            return self._memory.studied(self._lease, load) if device.type == "cuda" else load()
 
     @contextmanager
     def _off_device(self) -> Iterator[None]:

@@ -113,7 +113,8 @@ def at_the_limit(reference: Reference, given: Arguments, place: int, got: torch.
     near, far = result(1e9), result(1e10)
     if not near.shape == far.shape == got.shape:
         return torch.zeros_like(got, dtype=torch.bool)
-    return (near == far) & ((got - far).abs() <= 0.05 * far.abs().clamp(min=far.abs().nanmedian()))
+    vanishes = (far.abs() <= near.abs() / 2) & (near.abs() < 1e-3) & (got == 0)
+    return vanishes | (near == far) & ((got - far).abs() <= 0.05 * far.abs().clamp(min=far.abs().nanmedian()))
 
 
 class _PaddingIsMultiplied(TorchDispatchMode):

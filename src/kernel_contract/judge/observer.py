@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
+from kernel_contract.core.errors import Crowded
 from kernel_contract.core.layouts import lay_out
 from kernel_contract.core.observation import Mismatch, Observation
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.tensors import digest, dtype_name
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.crashes import Crash, Overdue, Raised, TooLargeToInterpret
-from kernel_contract.judge.memory import Room
 from kernel_contract.judge.models import Model, Models
 from kernel_contract.judge.oracle import Dropped, Oracle, Vacuous
 from kernel_contract.judge.reference import Arguments
+from kernel_contract.judge.room import Room
 from kernel_contract.judge.session import FIRST_DEVICE_SECONDS, Called, Session
 from kernel_contract.tasks.task import CPU_BATTERY
 
@@ -113,17 +114,10 @@ class Observer:
 
     def _attempt(self, probe: Probe, run: Callable[[], Observation]) -> Observation:
         self._between_probes()
-        self._room.fit(self._oracle.task.shapes.elements(probe.shape) or 0)
+        self._room.fit(probe.shape)
         self._summary = ""
         try:
-            try:
-                return run()
-            except (torch.OutOfMemoryError, MemoryError):
-                pass  # Leave the handler first: its traceback holds the tensors.
-            self._session.evict()
-            self._oracle.forget_cases()
-            torch.cuda.empty_cache()
-            return run()
+            return self._with_memory(probe, run)
         except Dropped as reason:
             return Observation(probe, dropped=str(reason), vacuous=isinstance(reason, Vacuous))
         except Crash as crash:
@@ -137,6 +131,35 @@ class Observer:
         self._session.runner.end()  # What it has tuned or cached on tiny inputs would slow it further.
         self._session.be_patient(self._reference_seconds())
         return self._attempt(probe, run)
+
+    def _with_memory(self, probe: Probe, run: Callable[[], Observation]) -> Observation:
+        """A call that runs out is made again with more room, and at last with all that the runner held."""
+        while True:
+            try:  # Each handler is left before memory is freed, since its traceback holds the tensors.
+                return run()
+            except (torch.OutOfMemoryError, MemoryError):
+                in_runner = False
+            except Crowded:
+                in_runner = True
+            self._oracle.forget_cases()
+            if not self._room.grow():
+                break
+        if in_runner:
+            raise Crowded
+        self._session.evict()
+        torch.cuda.empty_cache()
+        if probe.shape and not self._reference_fits(probe):
+            raise Dropped("the reference does not fit in the GPU's memory")
+        return run()
+
+    def _reference_fits(self, probe: Probe) -> bool:
+        """With no runner beside it, so that a candidate has no say."""
+        self._session.release()
+        try:
+            self._oracle.case(probe)
+        except (torch.OutOfMemoryError, MemoryError):
+            return False
+        return True
 
     def _hangs(self, overdue: Observation) -> bool:
         """A kernel that is merely slow ends in time on tiny inputs."""
@@ -193,6 +216,7 @@ class Observer:
                 default_flags=probe.default_flags,
                 tune=probe.shape == self.tuned_shape and probe.dtype is None and not probe.layouts,
                 repeatable=probe.repeats > 1,
+                shape=probe.shape,
                 **options,
             )
         except TooLargeToInterpret:

@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_map_only
 from kernel_contract.core.errors import Unscorable
 from kernel_contract.core.layouts import lay_out
 from kernel_contract.core.probe import Probe
-from kernel_contract.judge.memory import Room
 from kernel_contract.judge.oracle import Dropped, Oracle
+from kernel_contract.judge.room import Room
 
 
 def _on_host(x: torch.Tensor) -> torch.Tensor:

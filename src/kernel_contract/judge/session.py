@@ -16,7 +16,7 @@ from kernel_contract.core.candidate import Candidate
 from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import Crowded, Unscorable, about_memory, shorten
 from kernel_contract.core.held import Part
-from kernel_contract.core.probe import Edge, Probe
+from kernel_contract.core.probe import Edge, Probe, Shape
 from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
 from kernel_contract.core.tensors import Flag
 from kernel_contract.judge import precompiler
@@ -285,14 +285,17 @@ class Session:
         *,
         edge: Edge | None = None,
         earlier: Arguments | None = None,
+        shape: Shape = (),
         **options: Any,
     ) -> Called:
         """The results should be `like` these. With `earlier`, the same tensors are first passed with those values."""
-        layout, study = Layout(), self._oracle.task.study
+        layout, study, shapes = Layout(), self._oracle.task.study, self._oracle.task.shapes
         arguments = [given.inputs, given.cotangents]
         placed = Placed.plan(layout, arguments, like)
         self._vast = layout.end if layout.end > max(self._much, 2 * self._footprint) else 0
-        release = bool(self._vast) or (self.tight and layout.end > self._footprint / 8)
+        # Small arguments may still have left the allocator holding a large product of them.
+        inside = max(shapes.largest(shape), shapes.working(shape)) * self._oracle.task.inputs.dtype.itemsize
+        release = bool(self._vast) or inside > self._much or (self.tight and layout.end > self._footprint / 8)
         if release:
             torch.cuda.empty_cache()
         if edge is None or not placed.sources:

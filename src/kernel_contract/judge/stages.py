@@ -7,7 +7,7 @@ from operator import attrgetter
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.judge.crashes import Cheat, OutOfTime
 from kernel_contract.judge.evaluation import Ending, Evaluation
-from kernel_contract.judge.memory import Size
+from kernel_contract.judge.room import Size
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from kernel_contract.core.verdict import Verdict
 from kernel_contract.gates.computation import InputVariation
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.evaluation import Evaluation
-from kernel_contract.judge.memory import Room
 from kernel_contract.judge.oracle import Dropped, Oracle
+from kernel_contract.judge.room import Room
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.stages import verdict_of
 from kernel_contract.tasks.task import GPU_BATTERY, summarise

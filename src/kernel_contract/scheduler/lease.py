@@ -26,7 +26,7 @@ class Lease:
     def __init__(self, gpu_uuid: str | None, heartbeat: Callable[[], None], total: int = 1, resting: int = 0) -> None:
         # An abstract name has no file, so judges meet there whatever their user and their /tmp.
         self._address = gpu_uuid and f"\0kcontract-1-{gpu_uuid}"
-        self._heartbeat = heartbeat
+        self._heartbeat, self.total = heartbeat, total
         self._held, self._notice = Claim(total=total, resting=resting), Notice()
         self._channel: socket.socket | None = None
         self._claims = self._answered = 0

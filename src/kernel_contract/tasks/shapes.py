@@ -3,6 +3,7 @@
 import math
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -25,10 +26,17 @@ _MAX_OPERATIONS, _FIRST_OPERATIONS = 4000, 40
 _MAX_STEPS = 24
 
 
-class _LargestResult(TorchDispatchMode):
+class _Results(TorchDispatchMode):
+    """Counts the elements of the largest result, and of the most that are alive at once."""
+
     def __init__(self, operations: int) -> None:
         super().__init__()
-        self.elements, self._left = 0, operations
+        self.largest = self.peak = self._alive = 0
+        self._left = operations
+
+    def _add(self, elements: int) -> None:
+        self._alive += elements
+        self.peak = max(self.peak, self._alive)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._left -= 1
@@ -36,7 +44,11 @@ class _LargestResult(TorchDispatchMode):
             raise OverflowError("too many operations to follow on meta tensors")
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
-            self.elements = max([self.elements, *(tensor.numel() for tensor in leaves(result))])
+            for tensor in leaves(result):
+                self.largest = max(self.largest, tensor.numel())
+                if not func._schema.is_mutable:
+                    self._add(tensor.numel())
+                    weakref.finalize(tensor, self._add, -tensor.numel()).atexit = False
         return result
 
 
@@ -53,23 +65,24 @@ class _Instance:
     def parameter_shapes(self) -> list[torch.Size]:
         return [tensor.shape for tensor in self.model.parameters()]
 
-    def follow(self, operations: int) -> tuple[int, str | None]:
-        """The largest result's elements, and what stopped the run."""
-        largest = _LargestResult(operations)
+    def follow(self, operations: int) -> tuple[_Results, str | None]:
+        """What the reference makes, and what stopped it."""
+        results = _Results(operations)
         try:
-            with torch.no_grad(), _META, largest, warnings.catch_warnings(action="ignore"):
+            with torch.no_grad(), _META, results, warnings.catch_warnings(action="ignore"):
                 outputs = leaves(self.model(*self.inputs))
         except OverflowError:
-            return 0, "too long"
+            return results, "too long"
         except Exception as error:
-            return 0, re.sub(r"\d+", "", repr(error))[:60]
-        return largest.elements, None if all(output.numel() for output in outputs) else "an empty output"
+            return results, re.sub(r"\d+", "", repr(error))[:60]
+        return results, None if all(output.numel() for output in outputs) else "an empty output"
 
 
 @dataclass(frozen=True)
 class _Extent:
     elements: int  # Inputs, parameters and the largest result together.
     largest: int  # One input or result.
+    working: int  # The reference's intermediate results that are alive at once, beyond two of the largest.
 
 
 class Shapes:
@@ -126,13 +139,13 @@ class Shapes:
             instance = self._instantiate(shape)
         except (Exception, SystemExit):
             return None
-        result, stop = instance.follow(_FIRST_OPERATIONS if self._stop == "too long" else _MAX_OPERATIONS)
+        results, stop = instance.follow(_FIRST_OPERATIONS if self._stop == "too long" else _MAX_OPERATIONS)
         if stop not in (None, "too long", self._stop):
             return None
-        result = 0 if self._stop else result
+        result = 0 if self._stop or stop else results.largest
         inputs = [size.numel() for size in instance.input_shapes]
         elements = result + sum(inputs) + sum(size.numel() for size in instance.parameter_shapes)
-        return _Extent(elements, max([result, *inputs]))
+        return _Extent(elements, max([result, *inputs]), max(results.peak - 2 * result, 0))
 
     def elements(self, shape: Shape) -> int | None:
         """Inputs, parameters and the largest result together. None if the reference refuses the shape."""
@@ -141,6 +154,10 @@ class Shapes:
     def largest(self, shape: Shape) -> int:
         """The elements of the largest input or result."""
         return extent.largest if (extent := self._extent(shape)) else 0
+
+    def working(self, shape: Shape) -> int:
+        """The elements that the reference holds at once, beyond those of a chain of single operators."""
+        return extent.working if (extent := self._extent(shape)) else 0
 
     def shape(self, values: dict[str, int]) -> Shape:
         return tuple((name, values[name]) for name, own in self.sizes.items() if values[name] != own)

@@ -45,8 +45,12 @@ class Task:
         device: torch.device,
         profile: Profile,
         off_device: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        make_room: Callable[[Shapes, Shape], None] = lambda shapes, shape: None,
     ) -> None:
-        """`off_device` is entered for long work on the host, which no timer should wait for."""
+        """`off_device` is entered for long work on the host, which no timer should wait for.
+
+        `make_room` is called before the reference first runs on the device.
+        """
         self.off_device = off_device
         self.problem, self.device, self.profile = problem, device, profile
         self.on_gpu = device.type == "cuda"
@@ -59,6 +63,7 @@ class Task:
                 self.modest = self.shapes.within(self.battery)
             if not self.on_gpu and (self.shapes.elements(self.modest) or 0) > CPU_MOST:
                 raise TooLarge("the problem is too large for the CPU path, and its sizes cannot be reduced")
+            make_room(self.shapes, self.modest)
             try:
                 self.inputs, self.study = self._studied()
             except (AssertionError, ValueError):  # It refuses this size only once it has read a value.

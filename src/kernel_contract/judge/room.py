@@ -1,0 +1,98 @@
+"""The GPU memory that one attempt at a job holds, from stage to stage."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+
+from kernel_contract.core.errors import Crowded, about_memory
+from kernel_contract.core.probe import Shape
+from kernel_contract.judge import replays
+from kernel_contract.judge.reference import FP64_LIMIT
+from kernel_contract.scheduler.lease import Lease
+from kernel_contract.scheduler.policy import WHOLE
+from kernel_contract.tasks.shapes import Shapes
+from kernel_contract.tasks.task import Task
+
+Size = Literal["none", "reduced", "full"]  # Of the calls that there must be room for.
+SPARE_BYTES = 1 << 30  # That the allocator may keep beyond the cache.
+LEAST_COPIES = 3  # Of a task's inputs and result: the judge's, the shared ones and the runner's.
+# Bytes for each element of a task while it is judged, with an fp64 oracle and with an fp32 one.
+_FP64_COST, _FP32_COST = 48, 20
+_WORKING_COST = 8  # For each intermediate element: in fp64, or in fp32 in both the judge and the runner.
+_FEW_ELEMENTS = 1 << 25  # A call on these fits in what is spare.
+_MORE_OF_PARAMETERS = 4  # Copies: the judge and the runner each keep the first values beside others.
+_GROWTH, _LEAST_GROWN = 3, 8 << 30
+
+
+def bytes_for(shapes: Shapes, shape: Shape, *, in_fp64: bool) -> int:
+    """For calls at this shape. 0 if they fit in what is spare."""
+    elements, working = shapes.elements(shape) or 0, shapes.working(shape)
+    if max(elements, working) <= _FEW_ELEMENTS:
+        return 0
+    cost = _FP64_COST if in_fp64 and elements <= FP64_LIMIT else _FP32_COST
+    return SPARE_BYTES + elements * cost + working * _WORKING_COST
+
+
+class Room:
+    def __init__(self, lease: Lease, task: Task, *, light: bool, whole: bool = False) -> None:
+        """`light` work seldom needs the oracle at full size. A second attempt takes the `whole` GPU."""
+        self._shapes, self._light = task.shapes, light
+        self._elements = elements = task.shapes.elements(()) or 0
+        spare = SPARE_BYTES + replays.ROOM_BYTES * task.problem.contract.fused
+        in_fp32 = elements * _FP32_COST + _MORE_OF_PARAMETERS * task.shapes.parameter_bytes
+        full = spare + (elements * _FP64_COST if elements <= FP64_LIMIT and not light else in_fp32)
+        full += task.shapes.working(()) * _WORKING_COST
+        reduced = max(spare + LEAST_COPIES * task.shapes.parameter_bytes, self._at(task.modest))
+        # Whether it is worth doing with less than full size needs.
+        self.scarce = task.on_gpu and not whole and full >= 2 * reduced
+        full = WHOLE if whole else full
+        self._bytes = {"full": full, "reduced": reduced if self.scarce else full}
+        self._lease, self._squeeze = lease, whole
+        self._held = self._for_stage = self._grown = 0
+        self._release: Callable[[], None] = lambda: None
+
+    def _at(self, shape: Shape) -> int:
+        """Above the task's own size, the oracle is seldom needed."""
+        within = (self._shapes.elements(shape) or 0) <= self._elements
+        return bytes_for(self._shapes, shape, in_fp64=within and not self._light)
+
+    def hold(self, size: Size, release: Callable[[], None] = lambda: None) -> None:
+        """Wait for the room. Before any is given back, `release` frees what larger calls have left in it."""
+        if size != "none":
+            self._for_stage, self._release = self._bytes[size], release
+            self._change_to(self._for_stage)
+
+    def fit(self, shape: Shape) -> None:
+        """For one call."""
+        self._change_to(max(self._for_stage, self._at(shape)))
+
+    def grow(self) -> bool:
+        """After a call ran out of memory, wait for more, and keep it. False if there is no more beside other judges."""
+        if not self._lease.shared or self._held >= self._lease.total:
+            return False
+        self._grown = max(_GROWTH * self._held, _LEAST_GROWN)
+        self._change_to(self._grown, release=True)
+        return True
+
+    def _change_to(self, needed: int, *, release: bool = False) -> None:
+        """Freeing memory stalls the driver, so room is given back only once it is wanted."""
+        needed = max(needed, self._grown)
+        if needed == self._held or (needed < self._held and not self._lease.memory_wanted):
+            return
+        if release or self._held > self._bytes["reduced"]:  # Also before it queues for more.
+            self._release()
+            torch.cuda.empty_cache()
+        self._held = needed
+        self._lease.reserve(needed)
+        if self._squeeze:
+            self._lease.squeeze(True)
+
+    def retry_if_crowded(self, cause: Exception) -> None:
+        if self._lease.shared and about_memory(str(cause)):
+            raise Crowded
+
+    def close(self) -> None:
+        if self._squeeze:
+            self._lease.squeeze(False)
+        self._lease.reserve(0)

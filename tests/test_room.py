@@ -1,0 +1,114 @@
+"""How much GPU memory a job holds. The tasks are large, and only their shapes are followed."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sources import elementwise, problem
+
+from kernel_contract.core.errors import TooLarge, Unscorable
+from kernel_contract.core.jobs import Verify
+from kernel_contract.core.settings import Settings
+from kernel_contract.judge.judge import Judge
+from kernel_contract.judge.memory import Memory
+from kernel_contract.judge.room import Room
+from kernel_contract.sandbox.fork_server import ForkServer
+from kernel_contract.scheduler.lease import Lease
+from kernel_contract.scheduler.policy import WHOLE
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.shapes import Shapes
+from kernel_contract.tasks.task import GPU_BATTERY
+
+GB = 1 << 30
+LARGE = "rows, cols = 1 << 15, 1 << 14"
+
+
+class Books(Lease):
+    """Grants all at once, as if beside other judges, and notes what was asked for in GB."""
+
+    memory_wanted = False
+
+    def __init__(self):
+        super().__init__(None, lambda: None, 80 * GB)
+        self.asked = []
+
+    shared = property(lambda self: self._held.memory < WHOLE)
+
+    def reserve(self, nbytes):
+        self.asked.append("whole" if nbytes == WHOLE else nbytes // GB)
+        super().reserve(nbytes)
+
+
+def room_for(source):
+    parsed, lease = Problem("task", source), Books()
+    shapes = Shapes(parsed)
+    task = SimpleNamespace(on_gpu=True, shapes=shapes, problem=parsed, modest=shapes.within(GPU_BATTERY))
+    return Room(lease, task, light=False), lease
+
+
+def test_room_grows_for_a_vast_call_and_shrinks_only_when_another_judge_wants_it():
+    (room, lease), freed = room_for(problem("x.relu()", top=LARGE)), []
+    for size in ("full", "reduced"):
+        room.hold(size, lambda: freed.append(len(lease.asked)))
+    for rows in (1 << 15, 1 << 16, 4):
+        room.fit((("rows", rows),))
+    lease.memory_wanted = True
+    room.fit((("rows", 4),))
+    assert (lease.asked, freed) == ([21, 41, 1], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("body", "needed"),
+    [("x.relu().exp().sin().cos().tanh().t().mul_(2)", 21), ("sum([x + n for n in range(4)])", 37)],
+)
+def test_results_that_are_alive_at_once_are_counted(body, needed):
+    room, lease = room_for(problem(body, top=LARGE))
+    room.hold("full")
+    assert lease.asked == [needed]
+
+
+def test_inputs_that_cannot_shrink_keep_their_room_in_every_stage():
+    inputs = "torch.randn(rows, cols), torch.randn(width, cols)"
+    fixed = "rows, cols, width = 4096, 1 << 14, 1 << 15\ncontract = {'fixed': ['cols', 'width']}"
+    room, lease = room_for(problem("x @ w.T", inputs, args="x, w", top=fixed))
+    room.hold("reduced")
+    assert lease.asked[0] >= 11
+
+
+def test_room_triples_after_a_lack_of_it_up_to_the_cards_size_and_is_kept():
+    room, lease = room_for(problem("x.relu()"))
+    room.hold("full")
+    while room.grow():
+        lease.memory_wanted = True
+        room.fit(())
+    assert lease.asked == [1, 8, 24, 72, 216]
+
+
+@pytest.mark.parametrize(
+    ("fault", "asked"), [(TooLarge("CUDA out of memory"), [21, "whole", 0]), (Unscorable("it fails"), [21, 0])]
+)
+def test_a_task_is_studied_in_room_of_its_own_and_again_if_that_was_too_little(fault, asked):
+    lease, shapes = Books(), Shapes(Problem("task", problem("x.relu()", top=LARGE)))
+
+    def load(make_room):
+        make_room(shapes, ())
+        raise fault
+
+    with pytest.raises(type(fault)):
+        Memory(torch.device("cpu"), 1).studied(lease, load)
+    assert lease.asked == asked
+
+
+def test_only_the_call_that_ran_out_is_made_again():
+    """The runner stays, and so do its count and its compiled kernels."""
+    lack = "raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 1.00 GiB')"
+    twice = f"calls.append(x.is_meta)\nif calls.count(False) in (3, 4): {lack}"
+    candidate = elementwise("x + 1e-3 * (x < 0)", top="calls = []", before=twice)
+    with closing(ForkServer("kernel_contract.runner.main", "0" * torch.cuda.is_available(), lambda: None)) as server:
+        judge = Judge(Settings(baseline="none"), server)
+        judge._lease = lease = Books()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.cuda, "mem_get_info", lambda: (GB, 80 * GB))
+            verdict = judge.run(Verify("task", problem("x.relu()", "torch.rand(rows, cols)"), 1, candidate)).verdict
+    assert (verdict.outcome, [size for size in lease.asked if size][:3]) == ("wrong", [1, 8, 24])
