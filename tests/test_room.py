@@ -9,6 +9,7 @@ from sources import elementwise, problem
 
 from kernel_contract.core.errors import TooLarge, Unscorable
 from kernel_contract.core.jobs import Verify
+from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.memory import Memory
@@ -16,6 +17,8 @@ from kernel_contract.judge.room import Room
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.scheduler.lease import Lease
 from kernel_contract.scheduler.policy import WHOLE
+from kernel_contract.tasks import inputs
+from kernel_contract.tasks.inputs import Inputs
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.shapes import Shapes
 from kernel_contract.tasks.task import GPU_BATTERY
@@ -69,9 +72,9 @@ def test_results_that_are_alive_at_once_are_counted(body, needed):
 
 
 def test_inputs_that_cannot_shrink_keep_their_room_in_every_stage():
-    inputs = "torch.randn(rows, cols), torch.randn(width, cols)"
+    drawn = "torch.randn(rows, cols), torch.randn(width, cols)"
     fixed = "rows, cols, width = 4096, 1 << 14, 1 << 15\ncontract = {'fixed': ['cols', 'width']}"
-    room, lease = room_for(problem("x @ w.T", inputs, args="x, w", top=fixed))
+    room, lease = room_for(problem("x @ w.T", drawn, args="x, w", top=fixed))
     room.hold("reduced")
     assert lease.asked[0] >= 11
 
@@ -112,3 +115,16 @@ def test_only_the_call_that_ran_out_is_made_again():
             patch.setattr(torch.cuda, "mem_get_info", lambda: (GB, 80 * GB))
             verdict = judge.run(Verify("task", problem("x.relu()", "torch.rand(rows, cols)"), 1, candidate)).verdict
     assert (verdict.outcome, [size for size in lease.asked if size][:3]) == ("wrong", [1, 8, 24])
+
+
+def test_large_inputs_are_studied_from_a_sample_with_the_same_findings(monkeypatch):
+    drawn = "0.02 * torch.randn(rows, cols), torch.randn(cols, cols).tril(), torch.rand(rows, cols).round()"
+    parsed = Problem("task", problem("x @ w * keep", drawn, args="x, w, keep", top="rows, cols = 64, 128"))
+
+    def kinked():
+        return Inputs(parsed, torch.device("cpu"), ()).draw(Probe((), "kinks"), 1)
+
+    whole = kinked()
+    monkeypatch.setattr(inputs, "_MOST_SAMPLED", 500)
+    assert all(map(torch.equal, whole, sampled := kinked()))
+    assert sampled[0].abs().max() == 12 and not sampled[1].triu(1).any()

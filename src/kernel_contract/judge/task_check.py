@@ -80,7 +80,6 @@ class Shortcuts:
     def search(self) -> None:
         plan = self._plan
         ordinary = [*self._ordinary(plan.battery), Probe(plan.full, "own"), Probe(plan.full, "signed")]
-        own, reduced = (self._oracle.case(Probe(shape, "own")) for shape in (plan.full, plan.battery))
         names = self._oracle.task.names.inputs
         count = len(names)
         guesses: list[tuple[FindingKind, str, Guess]] = [
@@ -89,10 +88,8 @@ class Shortcuts:
             *(("identity", f"returning {names[i]} unchanged", partial(_identity, i)) for i in range(count)),
         ]
         if count > 1:
-            # An input that is the same in every draw, such as a range of positions, cannot be told from a constant.
-            pairs = zip(leaves(reduced.given.inputs), leaves(self._other(reduced).given.inputs), strict=True)
-            drawn = [i for i, (x, other) in enumerate(pairs) if x.shape == other.shape and not same_bits(x, other)]
-            guesses += [("unused_input", f"ignoring {names[i]}", partial(self._ignoring, i)) for i in drawn]
+            guesses += [("unused_input", f"ignoring {names[i]}", partial(self._ignoring, i)) for i in self._drawn()]
+        own = self._oracle.case(Probe(plan.full, "own"))
         for kind, what, guess in guesses:
             if not self._passes(guess, ordinary):
                 if (outputs := guess(own)) is not None and own.allclose(outputs):
@@ -106,18 +103,26 @@ class Shortcuts:
                 self.faults.append(finding)
                 return  # All else follows from it.
             (self.faults if always else self.warnings).append(finding)
-        self._search_longer_reductions(reduced)
+        self._search_longer_reductions()
+
+    def _drawn(self) -> list[int]:
+        """An input that is the same in every draw, such as a range of positions, cannot be told from a constant."""
+        case = self._oracle.case(Probe(self._plan.battery, "own"))
+        pairs = zip(leaves(case.given.inputs), leaves(self._other(case).given.inputs), strict=True)
+        return [i for i, (x, other) in enumerate(pairs) if x.shape == other.shape and not same_bits(x, other)]
 
     def _ordinary(self, shape: Shape) -> list[Probe]:
         # A mean loss hardly moves from draw to draw, but its gradient does.
         gradients = [Probe(shape, "own", backward="once")] * self._plan.backward
         return [Probe(shape, "own"), Probe(shape, "signed"), *gradients]
 
-    def _search_longer_reductions(self, reduced: Case) -> None:
+    def _search_longer_reductions(self) -> None:
         """A mean over 64 values moves from draw to draw, and one over thousands may not. A GPU would see that."""
         task = self._oracle.task
-        shrinks = _SHRINKS * sum(y.numel() for y in reduced.expected) <= task.shapes.largest(reduced.probe.shape)
-        if task.on_gpu or not self._plan.full or not shrinks:
+        if task.on_gpu or not self._plan.full:
+            return
+        reduced = self._oracle.case(Probe(self._plan.battery, "own"))
+        if _SHRINKS * sum(y.numel() for y in reduced.expected) > task.shapes.largest(reduced.probe.shape):
             return
         shape = task.shapes.within(GPU_BATTERY)
         probes = self._ordinary(shape)[::-1]  # Gradients settle it soonest.
@@ -132,6 +137,7 @@ class Shortcuts:
                 case = self._oracle.case(probe)
                 if (outputs := guess(case)) is None or (quickly and case.far_from(outputs)) or case.compare(outputs):
                     return False
+                del case, outputs  # Before the next is drawn.
         return True
 
     def _other(self, case: Case) -> Case:

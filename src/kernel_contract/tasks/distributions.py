@@ -59,18 +59,23 @@ def _sparse(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
         x[..., 1::3, :] = 0
 
 
+def _choices(count: int, x: torch.Tensor, dtype: torch.dtype = torch.int8) -> torch.Tensor:
+    """One for each element. In int64 they would take four times the room of a 16-bit tensor."""
+    return torch.randint(count, x.shape, dtype=dtype, device=x.device)
+
+
 def kinks(x: torch.Tensor, thresholds: tuple[float, ...] = ()) -> None:
     """Zeros, thresholds and multiples of 1/8, all of which bf16 holds exactly."""
-    choice = torch.randint(8, x.shape, device=x.device)
+    choice = _choices(8, x)
     x.random_(-12, 13).div_(2 ** (choice % 4))
     points = x.new_tensor([0.0, *thresholds, 0.0, *(-point for point in thresholds)])
-    x.copy_(points[torch.randint(len(points), x.shape, device=x.device)].where(choice >= 5, x))
+    x.copy_(points[_choices(len(points), x, torch.int32)].where(choice >= 5, x))
     x.masked_fill_(choice == 7, 0)
 
 
 def _odd(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     """Halves after a scale of 1/64 or 1/128 of the largest value, which is exact, and after no such scale as 1/127."""
-    choice = torch.randint(4, x.shape, device=x.device)
+    choice = _choices(4, x)
     x.random_(-64, 64).add_(0.5).div_(8 * (1 + choice % 2)).masked_fill_(choice == 3, 8)
 
 

@@ -5,7 +5,7 @@ the task's domain: a triangular matrix stays triangular, and probabilities still
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -17,7 +17,7 @@ from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.sources import NARROW, End, Refill, call_get_inputs
 from kernel_contract.tasks.weights import is_uniform
 
-_MAX_TRACED = 16
+_MAX_TRACED, _MOST_SAMPLED = 16, 1 << 24
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
@@ -25,23 +25,34 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and torch.equal(first, second)
+def _changed(own: list[Any], others: list[Any]) -> set[int]:
+    pairs = ((i, x, others[i]) for i, x in enumerate(own) if isinstance(x, torch.Tensor))
+    return {i for i, x, other in pairs if x.shape != other.shape or not torch.equal(x, other)}
+
+
+def _sample(x: torch.Tensor) -> torch.Tensor:
+    """An fp32 copy, thinned if it is large. Weights whose sizes are fixed may take a quarter of the GPU."""
+    return x.reshape(-1)[:: x.numel() // _MOST_SAMPLED | 1].to(torch.float32, copy=True)
+
+
+class _Source(NamedTuple):
+    shape: torch.Size
+    sample: torch.Tensor
 
 
 def _stands_for_reals(name: str, x: Any) -> bool:
     """Labels, indices and masks do not, whatever their dtype. A state that starts at zero does."""
     if not _is_float(x) or not x.dim():
         return False
-    wide = x.float()
+    wide = x.float() if x.numel() <= _MOST_SAMPLED else _sample(x)
     return not torch.equal(wide, wide.round()) or (is_uniform(wide) and not discrete.is_named_mask(name, wide))
 
 
-def _rescales(x: torch.Tensor, source: torch.Tensor) -> bool:
+def _rescales(x: torch.Tensor, source: _Source) -> bool:
     """Whether x is `a * source + b`, and so has no structure to keep."""
-    if x.numel() != source.numel():
+    if x.numel() != source.shape.numel():
         return False
-    return bool(torch.stack([x.float().reshape(-1), source.float().reshape(-1)]).corrcoef()[0, 1].abs() > 0.999)
+    return bool(torch.stack([_sample(x), source.sample]).corrcoef()[0, 1].abs() > 0.999)
 
 
 class Inputs:
@@ -49,24 +60,24 @@ class Inputs:
         """Learn, at a modest `shape`, which inputs may take other values."""
         self._problem, self._device = problem, device
         self.thresholds: tuple[float, ...] = ()  # At which the reference may have a kink.
-        sources: list[torch.Tensor] = []
+        sources: list[_Source] = []
         self._fp8: dict[int, torch.dtype] = {}  # They are worked on in fp32.
-        own, structure = self._call(shape, 0, lambda x: sources.append(x.clone()))
-        redrawn, _ = self._call(shape, 0, lambda x: x.mul_(-0.75))
-        reseeded, _ = self._call(shape, 1)
+        own, structure = self._call(shape, 0, lambda x: sources.append(_Source(x.shape, _sample(x))))
+        redrawn = _changed(own, self._call(shape, 0, lambda x: x.mul_(-0.75))[0])
+        reseeded = _changed(own, self._call(shape, 1)[0])
         self.names = problem.input_names(tree_unflatten(own, structure))
         tensors = [i for i, x in enumerate(own) if isinstance(x, torch.Tensor)]
         self._free = [i for i in tensors if _stands_for_reals(self.names[i], own[i])]
         # These are constant, or come from numpy, say. There is no draw to change, so they are overwritten instead.
-        self._direct = [i for i in self._free if _same(own[i], redrawn[i])]
+        self._direct = [i for i in self._free if i not in redrawn]
         self._plain = [i for i in self._free if i in self._direct or any(_rescales(own[i], x) for x in sources)]
-        self._finite = [i for i in self._free if bool(own[i].float().isfinite().all())]
+        self._finite = [i for i in self._free if bool(own[i].isfinite().all())]
         self._discrete = [i for i in tensors if i not in self._free and own[i].dim()]
-        self._kept = [i for i in tensors if i not in self._free and not _same(own[i], redrawn[i])]
+        self._kept = [i for i in tensors if i not in self._free and i in redrawn]
         self._patterned = [
             i
             for i in self._discrete
-            if (i not in self._kept and _same(own[i], reseeded[i]))
+            if (i not in self._kept and i not in reseeded)
             or discrete.counts_up(own[i])
             or (discrete.is_binary(own[i]) and (own[i].dtype == torch.bool or "mask" in self.names[i]))
         ]
@@ -76,7 +87,7 @@ class Inputs:
         self.tensor_names = tuple(self.names[i] for i in tensors)
         fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
         self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
-        ranks = [x.dim() for x in (*sources, *(own[i] for i in self._direct))]
+        ranks = [len(x.shape) for x in (*sources, *(own[i] for i in self._direct))]
         self.source_ranks = tuple(rank if inputs else 0 for rank, inputs in zip(ranks, fed, strict=True))
         floats = [i for i, x in enumerate(own) if _is_float(x) and i not in self._fp8]
         self.dtype = next((own[i].dtype for i in floats), torch.float32)
@@ -101,8 +112,8 @@ class Inputs:
         if place >= _MAX_TRACED:
             return []
         places = iter(range(place, -(1 << 30), -1))
-        changed, _ = self._call(shape, 0, lambda x: x if next(places) else x.mul_(-0.75))
-        return [i for i in self._free if not _same(own[i], changed[i])]
+        changed = _changed(own, self._call(shape, 0, lambda x: x if next(places) else x.mul_(-0.75))[0])
+        return [i for i in self._free if i in changed]
 
     def draw(self, probe: Probe, seed: int, instead_of_poison: float | None = None) -> list[Any]:
         dtype = getattr(torch, probe.dtype) if probe.dtype else self.dtype
@@ -126,6 +137,7 @@ class Inputs:
         if self._kept:
             own, _ = self._call(probe.shape, seed, end=end)
             flat = [own[index] if index in self._kept else x for index, x in enumerate(flat)]
+            del own
         self._adjust(flat, probe, dtype)
         for index, (low, high) in self._bounds.items():
             flat[index] = flat[index].clamp(low, high)
