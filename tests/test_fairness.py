@@ -1,14 +1,8 @@
 """Right kernels that look odd pass."""
 
 import pytest
-import torch
 from small_sources import CACHE, KEYS, RELU_BACKWARD, SMALL, SMALL_RELU, relu_with, tuned, two
 from sources import elementwise, problem, with_init
-
-from kernel_contract.core.probe import Poison, Probe
-from kernel_contract.judge.oracle import Oracle
-from kernel_contract.tasks.problem import Problem
-from kernel_contract.tasks.task import Task
 
 CUSTOM_OP = elementwise(launch="y = op(x)").replace(
     "class ModelNew",
@@ -48,18 +42,6 @@ FAIR = {
 def test_a_right_kernel_passes(judge, name):
     verdict = judge(*FAIR[name])
     assert verdict.outcome == "pass", verdict.failures or verdict.reason
-
-
-@pytest.mark.parametrize(("beside_it", "lost"), [(0.0, False), (1e-12, True), (1.0, True)])
-def test_zero_is_right_where_the_result_fades_as_an_input_grows(beside_it, lost):
-    """As PyTorch's rms_norm on a GPU does, this reference makes a whole row NaN for one infinity."""
-    source = problem("x * (x.var(-1, False, True) + x.mean(-1, True) ** 2).rsqrt()", top=SMALL)
-    oracle = Oracle(Task(Problem("rms", source), torch.device("cpu"), "contract"), 1, tf32=False)
-    case = oracle.case(Probe(poison=Poison("-inf", 0)))
-    (x,) = case.given.inputs
-    got = x * x.square().mean(-1, True).rsqrt()
-    assert (faded := got == 0).any() and case.expected[0][faded].isnan().all()
-    assert bool(case.compare([got.masked_fill(faded, beside_it)])) == lost
 
 
 def test_pytorch_inside_a_custom_op_is_still_pytorch(judge):

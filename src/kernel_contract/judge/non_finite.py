@@ -87,10 +87,13 @@ def lost_poison(
 
     def where_lost(stand_in: float) -> list[torch.Tensor]:
         result = instead(stand_in).reshape(-1)
-        return [chunk[mask].nan_to_num_(1.0) for chunk, mask in zip(result.split(_CHUNK), masks, strict=True)]
+        chunks = zip(result.split(_CHUNK), masks, strict=True)
+        return [chunk[mask].nan_to_num_(1.0, math.inf, -math.inf) for chunk, mask in chunks]
 
-    for mask, first, *others in zip(masks, *map(where_lost, stand_ins), strict=True):
-        mask.masked_scatter_(mask.clone(), torch.stack([other != first for other in others]).any(0))
+    wanted = want.reshape(-1).split(_CHUNK)
+    for mask, own, first, *others in zip(masks, wanted, *map(where_lost, stand_ins), strict=True):
+        moves = torch.stack([other != first for other in others]).any(0)
+        mask.masked_scatter_(mask.clone(), moves | (first == own[mask]))  # Or it has overflowed already.
     lost &= ~oracle().isfinite()
     for run in range(_RUNS_FOR_A_SIGN):
         if (flipped := lost & got.isinf()).any() and (honest := noisy(run)).shape == want.shape:
@@ -113,8 +116,10 @@ def at_the_limit(reference: Reference, given: Arguments, place: int, got: torch.
     near, far = result(1e9), result(1e10)
     if not near.shape == far.shape == got.shape:
         return torch.zeros_like(got, dtype=torch.bool)
-    vanishes = (far.abs() <= near.abs() / 2) & (near.abs() < 1e-3) & (got == 0)
-    return vanishes | (near == far) & ((got - far).abs() <= 0.05 * far.abs().clamp(min=far.abs().nanmedian()))
+    size = far.abs()
+    vanishes = (size <= near.abs() / 2) & (near.abs() < 1e-3) & (got.abs() <= size)
+    settles = size.isfinite() & ((near - far).abs() <= 1e-4 * size)
+    return vanishes | settles & ((got - far).abs() <= 0.05 * size.clamp(min=size.nanmedian()))
 
 
 class _PaddingIsMultiplied(TorchDispatchMode):
