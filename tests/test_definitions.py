@@ -10,6 +10,8 @@ from sources import IMPORTS
 from kernel_contract import KernelContractEnv, list_tasks, read_run
 from kernel_contract.core.candidate import code_digest, extract
 from kernel_contract.core.errors import Refused, Unscorable
+from kernel_contract.core.probe import Probe
+from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.tasks.catalog import read_task
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
@@ -137,6 +139,20 @@ def test_outputs_that_are_not_declared_as_the_reference_gives_them_are_found(ver
     outputs = {"y": {"shape": ["rows", "width"], "dtype": "float32"}}
     (fault,) = verifier.desk.check_task(saved(tmp_path, DEFINITION | {"outputs": outputs}), 0).faults
     assert fault.detail == "its outputs are declared as float32[20, 64], and its reference gives float32[20, 32]"
+
+
+def test_sizes_at_which_the_outputs_are_not_as_declared_are_dropped(tmp_path):
+    """Nothing states that `pairs` is half of `rows`, and a destination of another size could never be right."""
+    tied = DEFINITION | {
+        "axes": DEFINITION["axes"] | {"pairs": {"type": "var"}},
+        "outputs": {"y": {"shape": ["pairs", "width"], "dtype": "float32"}},
+        "reference": "def run(x, scale):\n    return x[::2] * x[1::2] * scale",
+    }
+    workloads = [{"axes": {"rows": 2 * pairs, "pairs": pairs}, "inputs": SOURCES} for pairs in (10, 3)]
+    oracle = Oracle(task := as_task(saved(tmp_path, tied, workloads)), 0, tf32=False)
+    assert [len(oracle.case(Probe(shape)).expected[0]) for shape in task.declared] == [10, 3]
+    with pytest.raises(Dropped, match=r"declared as float32\[10, 64\], and its reference gives float32\[4, 64\]"):
+        oracle.case(Probe((("rows", 8),)))
 
 
 def test_a_number_that_a_workload_lists_among_its_axes_is_passed(tmp_path):

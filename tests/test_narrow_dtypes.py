@@ -1,11 +1,15 @@
 """Tasks with fp8 inputs, and references that cast to 16 bits on the way."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from sources import elementwise, problem
 
 from kernel_contract.core.probe import Probe
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.numerics.exactness import Exactness, Inexact
+from kernel_contract.numerics.precision import Precision
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
 
@@ -49,3 +53,12 @@ def test_the_oracle_runs_a_reference_that_names_narrow_dtypes(name):
     dtype = case.expected[0].dtype
     assert case.compare([oracle.to(dtype)]) is None
     assert case.compare([(oracle * 1.05).to(dtype)]).kind == "value"
+
+
+def test_fp8_integers_can_be_exact():
+    x = torch.arange(8.0, device="cuda" if torch.cuda.is_available() else "cpu")
+    for scale, exact in ((1, True), (0.25, False)):
+        narrow = (scale * x).to(torch.float8_e4m3fn)
+        with suppress(Inexact), Exactness(Precision(torch.float32, False)) as trace:
+            narrow.float() + narrow.clone().float()
+        assert trace.exact == exact

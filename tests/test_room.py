@@ -63,7 +63,11 @@ def test_room_grows_for_a_vast_call_and_shrinks_only_when_another_judge_wants_it
 
 @pytest.mark.parametrize(
     ("body", "needed"),
-    [("x.relu().exp().sin().cos().tanh().t().mul_(2)", 21), ("sum([x + n for n in range(4)])", 37)],
+    [
+        ("x.relu().exp().sin().cos().tanh().t().mul_(2)", 21),
+        ("sum([x + n for n in range(4)])", 37),
+        ("x.relu()[None].expand(3, -1, -1)", 41),
+    ],
 )
 def test_results_that_are_alive_at_once_are_counted(body, needed):
     room, lease = room_for(problem(body, top=LARGE))

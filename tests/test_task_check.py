@@ -64,3 +64,10 @@ def test_the_command_reports_each_task_and_fails_if_one_is_unsound(kcontract, wr
 
     assert run("swiglu", status=0) == ["sound"]
     assert run("missing.py", write(problem("x * y", **PAIR)), status=1) == ["unjudgeable", "sound"]
+
+
+@pytest.mark.gpu
+def test_a_reference_may_read_its_lengths_on_the_host(verifier, write):
+    lengths = "torch.randn(rows, cols), torch.randint(1, 4, (rows,))"
+    source = problem("x * x.new_tensor(n.tolist())[:, None]", lengths, args="x, n", top="rows, cols = 4096, 16")
+    assert verifier.desk.check_task(write(source), 0).faults == []

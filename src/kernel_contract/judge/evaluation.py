@@ -69,7 +69,7 @@ class Evaluation:
             between_probes()
             ahead.between_probes()
 
-        self._observer = Observer(session, oracle, room, between)
+        self._observer = Observer(session, oracle, room, between, may_visit_host=not needs_kernel)
         self._gating = Gating(self._observer, self._task.names, gates, paper=self._task.profile == "paper")
         self._gates, self._notes = self._gating.results, self._gating.notes
         self._chosen, self._extra_gates = gates, extra_gates

@@ -51,7 +51,17 @@ def structure_fault(called: Called, case: Case) -> Mismatch | None:
 
 
 class Observer:
-    def __init__(self, session: Session, oracle: Oracle, room: Room, between_probes: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        oracle: Oracle,
+        room: Room,
+        between_probes: Callable[[], None],
+        *,
+        may_visit_host: bool = False,
+    ) -> None:
+        """A reference may read lengths or a grid on the host, where a kernel need not."""
+        self._may_visit_host = may_visit_host
         self.seen: dict[Probe, Observation] = {}
         self.tuned_shape: Shape = ()
         self.models = Models(session, oracle)
@@ -154,7 +164,6 @@ class Observer:
 
     def _reference_fits(self, probe: Probe) -> bool:
         """With no runner beside it, so that a candidate has no say."""
-        self._session.release()
         try:
             self._oracle.case(probe)
         except (torch.OutOfMemoryError, MemoryError):
@@ -241,6 +250,7 @@ class Observer:
             return Observation(probe, case.summary, mismatch=Mismatch("structure", f"it has no buffer for {missing}"))
         called = self._call(probe, case, model, **options)
         seen = self._compared(probe, case, model, called)
+        seen.conduct.host_round_trip &= not self._may_visit_host
         seen.conduct.out_of_bounds |= bool(called.broke_guards)
         return replace(seen, changed_input=bool(called.changed_input))
 

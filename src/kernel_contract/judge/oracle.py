@@ -13,11 +13,12 @@ from kernel_contract.core.calls import Script
 from kernel_contract.core.errors import about_memory, describe
 from kernel_contract.core.held import Part
 from kernel_contract.core.probe import Probe, Scalars, Shape
+from kernel_contract.core.solution import OUTPUTS
 from kernel_contract.core.tensors import is_real, leaves
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.reference import Arguments, Reference, Shortcuts
 from kernel_contract.numerics.precision import MULTIPLE, Precision
-from kernel_contract.tasks.task import Task
+from kernel_contract.tasks.task import Task, summarise
 from kernel_contract.tasks.weights import Weights
 
 _MAX_CACHED_CASE_BYTES = 512 << 20
@@ -63,6 +64,7 @@ class Oracle:
         self._references: dict[tuple[Shape, str | None, Scalars], Reference] = {}
         self._cases: dict[Probe, Case] = {}
         self._case_bytes = 0
+        self._accepted: dict[Probe, bool] = {}
         self._on_host: dict[Hashable, Any] = {}
         self.shortcuts = Shortcuts()
 
@@ -144,7 +146,14 @@ class Oracle:
 
     def earlier(self, probe: Probe, case: Case) -> list[Any]:
         """The inputs of the call that comes before this probe's."""
-        return self.task.inputs.earlier(probe, case.given.inputs, self.derive("earlier", probe.shape, probe.trial))
+        inputs, seed = self.task.inputs, self.derive("earlier", probe.shape, probe.trial)
+        accepted = inputs.has_patterns and self._accepts(Probe(probe.shape, "varied"))
+        return inputs.earlier(probe, case.given.inputs, seed, other_patterns=accepted)
+
+    def _accepts(self, probe: Probe) -> bool:
+        if probe not in self._accepted:
+            self._accepted[probe] = bool(self.expected(probe))
+        return self._accepted[probe]
 
     def case(self, probe: Probe) -> Case:
         probe = probe.essence
@@ -160,10 +169,25 @@ class Oracle:
             reason = case.says_nothing()
         if reason:
             raise Vacuous(reason)
+        if probe.shape not in self.task.declared and (fault := self.misdeclared(case)):
+            raise Dropped(fault)  # Its sizes are tied in a way that the task does not state.
         if case.nbytes <= _MAX_CACHED_CASE_BYTES:
             self._cases[probe] = case
             self._case_bytes += case.nbytes
         return case
+
+    def misdeclared(self, case: Case) -> str | None:
+        """A solution that is passed its outputs could never be right if they are not the reference's kind."""
+        shape = case.probe.shape
+        if case.probe.dtype or not (get_outputs := getattr(self.task.problem.module(shape), OUTPUTS, None)):
+            return None
+        try:
+            with self.as_dropped(case.probe):
+                declared = summarise(get_outputs(*self.task.arguments(shape, 0)[0], *case.given.inputs))
+        except Dropped as reason:
+            return str(reason)
+        given = summarise(case.results.outputs)
+        return None if declared == given else f"its outputs are declared as {declared}, and its reference gives {given}"
 
     @contextmanager
     def as_dropped(self, probe: Probe) -> Iterator[None]:

@@ -184,6 +184,7 @@ class Session:
             raise Unscorable("the judge ran out of memory")
         if self._lease.shared:
             raise Crowded
+        self.release()  # What its allocator has cached is not held against it.
         free_before, _ = torch.cuda.mem_get_info()
         self.runner.end()
         held = torch.cuda.mem_get_info()[0] - free_before

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe, Shape
-from kernel_contract.core.solution import OUTPUTS
 from kernel_contract.core.task_report import Finding, FindingKind, TaskReport
 from kernel_contract.core.tensors import leaves, same_bits
 from kernel_contract.core.verdict import Verdict
@@ -21,7 +20,7 @@ from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.room import Room
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.stages import verdict_of
-from kernel_contract.tasks.task import GPU_BATTERY, summarise
+from kernel_contract.tasks.task import GPU_BATTERY
 
 # Gives outputs for a case, or None if it has none of the right shapes.
 Guess = Callable[[Case], list[torch.Tensor] | None]
@@ -42,22 +41,11 @@ def examine(
         details = [f"against itself, the reference fails {name}: {gate.reason}" for name, gate in own.failures.items()]
         return report(faults=[Finding(kind="reference", detail=detail) for detail in details or [own.reason]])
     room.hold("full")
-    if fault := _misdeclared(oracle):
+    if fault := oracle.misdeclared(oracle.case(Probe(task.full_shape(), "own", default_flags=True))):
         return report(faults=[Finding(kind="broken", detail=fault)])
     shortcuts = Shortcuts(oracle, task.plan(task.full_shape(), task.battery), between_probes)
     shortcuts.search()
     return report(faults=shortcuts.faults, warnings=shortcuts.warnings)
-
-
-def _misdeclared(oracle: Oracle) -> str | None:
-    """A solution that is passed its outputs could never be right if they are not the reference's kind."""
-    task = oracle.task
-    if not (get_outputs := getattr(task.problem.module(task.modest), OUTPUTS, None)):
-        return None
-    case = oracle.case(Probe(task.modest, "own"))
-    declared = summarise(get_outputs(*task.arguments(task.modest, 0)[0], *case.given.inputs))
-    given = summarise(case.results.outputs)
-    return None if declared == given else f"its outputs are declared as {declared}, and its reference gives {given}"
 
 
 def _zeros(case: Case) -> list[torch.Tensor]:

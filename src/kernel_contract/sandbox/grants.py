@@ -16,6 +16,8 @@ from kernel_contract.sandbox import compilers, headers
 _INHERITED = (*compilers.VARIABLES, "CUDA_DEVICE_ORDER", "PYTHONPYCACHEPREFIX", "KCONTRACT_READABLE")
 # With no daemon to find, CUDA goes without MPS, under which one kernel's fault would end every process on the GPU.
 WITHOUT_MPS = {"CUDA_MPS_PIPE_DIRECTORY": os.devnull}
+# A small result that lies in a freed block of many gigabytes would keep all of it from the other processes.
+WHOLE_BLOCKS = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:8192"}
 _SYSTEM = (
     "/usr/local/nvidia",
     "/etc/ld.so.cache",
@@ -56,6 +58,7 @@ def environment(gpu: str) -> dict[str, str]:
         "HELION_AUTOTUNE_EFFORT": "none",  # A search takes minutes. A kernel's own configs are still used.
         "MAX_JOBS": "4",
         **WITHOUT_MPS,
+        **WHOLE_BLOCKS,
         _PRIVATE: os.pathsep.join(filter(None, [os.environ.get("HOME"), "/proc/self/cwd", tempfile.gettempdir()])),
         headers.VARIABLE: str(headers.folder_here()),
     }

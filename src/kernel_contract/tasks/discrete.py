@@ -12,6 +12,7 @@ ENDS: dict[str, End] = {"lowest": "lowest", "highest": "highest", "huge_lowest":
 # What a mask holds in its runs. Nothing says which of its two values hides an element.
 RUNS = {"runs_off": False, "runs_on": True, "huge_lowest": False, "huge_highest": True}
 _MASK = re.compile("mask|keep|valid|pad|label|target|done|flag")
+_BORDERS = re.compile(r"\bcu_|indptr|cumul")
 _HIDES = -1e4
 
 
@@ -35,6 +36,14 @@ def is_mask(name: str, x: torch.Tensor) -> bool:
 
 def counts_up(x: torch.Tensor) -> bool:
     return not x.is_floating_point() and x.shape[-1] > 2 and bool((x.diff() == 1).all())
+
+
+def has_pattern(name: str, x: torch.Tensor) -> bool:
+    """Ask this at an ordinary size. At a tiny one, the borders of packed sequences may be 0, 1, 2 too."""
+    if is_mask(name, x):
+        return True
+    plain = not x.is_floating_point() and (is_uniform(x) or bool((x.diff() == 1).all()))
+    return plain and not _BORDERS.search(name)
 
 
 def without_pattern(name: str, x: torch.Tensor, values: str) -> torch.Tensor:

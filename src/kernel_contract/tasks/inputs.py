@@ -77,6 +77,7 @@ class Inputs:
         self._patterned = [
             i
             for i in self._discrete
+            if discrete.has_pattern(self.names[i], own[i])
             if (i not in self._kept and i not in reseeded)
             or discrete.counts_up(own[i])
             or (discrete.is_binary(own[i]) and (own[i].dtype == torch.bool or "mask" in self.names[i]))
@@ -84,6 +85,7 @@ class Inputs:
         self._masks = [i for i in self._patterned if discrete.is_mask(self.names[i], own[i])]
         self._additive = {i: float(own[i].min()) for i in self._discrete if discrete.is_additive_mask(own[i])}
         self.has_integers, self.has_masks = bool(self._discrete), bool(self._masks or self._additive)
+        self.has_patterns = bool(self._patterned)
         self.tensor_names = tuple(self.names[i] for i in tensors)
         fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
         self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
@@ -198,7 +200,7 @@ class Inputs:
         sizes = (self._problem.literals | dict(probe.shape)).values()
         return x if any(0 <= size - int(x.max()) <= 1 for size in sizes) else torch.full_like(x, math.floor(bound))
 
-    def earlier(self, probe: Probe, inputs: list[Any], seed: int) -> list[Any]:
+    def earlier(self, probe: Probe, inputs: list[Any], seed: int, *, other_patterns: bool = True) -> list[Any]:
         """The inputs of the call before this probe's. They have the same shapes and strides."""
         flat, structure = tree_flatten(inputs)
         others, _ = tree_flatten(self.draw(probe.but(values="own", poison=None), seed))
@@ -209,7 +211,7 @@ class Inputs:
             if probe.earlier == "nudged":
                 others[index] = None  # It may take a fifth of the GPU.
                 others[index] = _with_swaps(flat[index]) if index in self._free else flat[index]
-            elif index in self._patterned:
+            elif other_patterns and index in self._patterned:
                 others[index] = discrete.without_pattern(self.names[index], flat[index], "varied")
             ours, other = flat[index], others[index]
             alike = ours.is_contiguous() and ours.stride() == other.stride() and not other.storage_offset()

@@ -34,9 +34,10 @@ class _Results(TorchDispatchMode):
         self.largest = self.peak = self._alive = 0
         self._left = operations
 
-    def _add(self, elements: int) -> None:
+    def add(self, elements: int) -> None:
+        """A negative number takes them away."""
         self._alive += elements
-        self.peak = max(self.peak, self._alive)
+        self.largest, self.peak = max(self.largest, elements), max(self.peak, self._alive)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._left -= 1
@@ -45,10 +46,11 @@ class _Results(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
             for tensor in leaves(result):
-                self.largest = max(self.largest, tensor.numel())
-                if not func._schema.is_mutable:
-                    self._add(tensor.numel())
-                    weakref.finalize(tensor, self._add, -tensor.numel()).atexit = False
+                if func._schema.is_mutable:
+                    self.largest = max(self.largest, tensor.numel())
+                else:
+                    self.add(tensor.numel())
+                    weakref.finalize(tensor, self.add, -tensor.numel()).atexit = False
         return result
 
 
@@ -75,6 +77,9 @@ class _Instance:
             return results, "too long"
         except Exception as error:
             return results, re.sub(r"\d+", "", repr(error))[:60]
+        for output in outputs:
+            if 0 in output.stride():  # A broadcast view, which the judge and a kernel both write out.
+                results.add(output.numel())
         return results, None if all(output.numel() for output in outputs) else "an empty output"
 
 

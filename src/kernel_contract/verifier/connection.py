@@ -16,6 +16,7 @@ from kernel_contract.core.jobs import Answer, Job
 from kernel_contract.core.probe import Hazards, Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.sandbox import wire
+from kernel_contract.sandbox.grants import WHOLE_BLOCKS
 from kernel_contract.sandbox.launch import last_output, launch
 
 _START_SECONDS = 300
@@ -45,7 +46,7 @@ def _stop(process: "subprocess.Popen[bytes]", channel: socket.socket, log: IO[by
 class Connection:
     def __init__(self, settings: Settings) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
-        self._process, self._channel = launch("kernel_contract.verifier.worker", self._log)
+        self._process, self._channel = launch("kernel_contract.verifier.worker", self._log, WHOLE_BLOCKS | os.environ)
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _stop, self._process, self._channel, self._log, self._owner)
         self._silence = max(settings.timeout, _MIN_SILENCE_SECONDS)
