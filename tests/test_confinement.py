@@ -71,6 +71,7 @@ def test_the_user_can_grant_a_folder_for_reading(attempt, granted):
     assert "PermissionError" in attempt(f"open({str(granted / 'header.h')!r}, 'w')")
 
 
+@pytest.mark.slow
 def test_a_package_that_is_installed_in_a_folder_on_the_path_can_be_imported(relu, tmp_path, monkeypatch):
     record = "language/__init__.py,,\nfla/__init__.py,,\n../secret.txt,,\n"
     files = {"language/__init__.py": "ZERO = 0.0", "fla/__init__.py": "", "language-1.dist-info/RECORD": record}

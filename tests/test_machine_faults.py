@@ -80,6 +80,7 @@ def test_a_full_disk_is_unscored_unless_the_candidate_filled_it(tmp_path):
 
 
 @pytest.mark.skipif(not landlock.version(), reason="needs Landlock")
+@pytest.mark.slow
 def test_an_old_cluster_with_modules_and_a_nameless_user(tmp_path):
     """Landlock's first version, a header and a library from the environment, no home, and a umask that allows none."""
     (headers := tmp_path / "include").mkdir()

@@ -49,6 +49,7 @@ def untimed(borrowed):
         yield verifier
 
 
+@pytest.mark.slow
 def test_the_same_replies_earn_the_same_everywhere(kcontract, untimed, relu, tmp_path):
     flags = "--tasks", relu, "--out", tmp_path / "mcp", "--budget", 3, *UNTIMED
     fail, repair, fast = ({"task": relu, "code": code} for code in REPLIES)

@@ -50,6 +50,7 @@ def trained(kcontract, folder, relu, *flags):
 
 
 @pytest.mark.usefixtures("offline")
+@pytest.mark.slow
 def test_grpo_takes_steps_on_episodes_with_tools(kcontract, relu, tmp_path):
     transformers, tokenizer = pytest.importorskip("transformers"), byte_tokenizer()
     tokenizer.add_tokens([call("check_kernel", WRONG), call("check_kernel", BROKEN), call("submit_kernel", BROKEN)])
@@ -146,6 +147,7 @@ def test_a_tasks_seed_is_shared_by_processes_and_changes_only_in_a_pause(monkeyp
     assert group_seed(source) == group_seed(source) != group_seed(RELU)
 
 
+@pytest.mark.slow
 def test_the_seeds_of_old_tasks_are_removed(monkeypatch, tmp_path):
     monkeypatch.setenv("KCONTRACT_CACHE", str(tmp_path))
     monkeypatch.setattr("kernel_contract.verifier.seeds._MOST_TASKS", 50)
