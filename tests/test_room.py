@@ -83,13 +83,13 @@ def test_inputs_that_cannot_shrink_keep_their_room_in_every_stage():
     assert lease.asked[0] >= 11
 
 
-def test_room_triples_after_a_lack_of_it_up_to_the_cards_size_and_is_kept():
+def test_room_triples_after_a_lack_of_it_up_to_half_the_card_and_is_kept():
     room, lease = room_for(problem("x.relu()"))
     room.hold("full")
     while room.grow():
         lease.memory_wanted = True
         room.fit(())
-    assert lease.asked == [1, 8, 24, 72, 216]
+    assert lease.asked == [1, 8, 24, 72]
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,9 @@ class Room:
 
     def grow(self) -> bool:
         """After a call ran out of memory, wait for more, and keep it. False if there is no more beside other judges."""
-        if not self._lease.shared or self._held >= self._lease.total:
+        if (
+            not self._lease.shared or 2 * self._held >= self._lease.total
+        ):  # The rest is mostly what judges hold at rest.
             return False
         self._grown = max(_GROWTH * self._held, _LEAST_GROWN)
         self._change_to(self._grown, release=True)

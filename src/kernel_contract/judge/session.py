@@ -116,7 +116,8 @@ class Session:
             raise OutOfTime
         grace = _GRACE_IN_COMPANY if self._lease.had_company and not quick else 1
         timeout, runner = grace * self._settings.timeout, self.runner
-        with self._lease.hold(self._lease.turn), nullcontext() if quick else clock("the candidate's calls"):
+        activity = _ACTIVITIES["none" if isinstance(request, protocol.Load) else "shared"]
+        with self._lease.hold(self._lease.turn), nullcontext() if quick else clock(activity):
             try:
                 if isinstance(request, protocol.Build | protocol.Call):
                     reply = runner.ask(request, timeout, descriptors, self._grant, meanwhile)
