@@ -141,7 +141,7 @@ def test_outputs_that_are_not_declared_as_the_reference_gives_them_are_found(ver
     assert fault.detail == "its outputs are declared as float32[20, 64], and its reference gives float32[20, 32]"
 
 
-def test_sizes_at_which_the_outputs_are_not_as_declared_are_dropped(tmp_path):
+def test_sizes_at_which_the_outputs_are_not_as_declared_are_dropped(verifier, tmp_path):
     """Nothing states that `pairs` is half of `rows`, and a destination of another size could never be right."""
     tied = DEFINITION | {
         "axes": DEFINITION["axes"] | {"pairs": {"type": "var"}},
@@ -153,6 +153,8 @@ def test_sizes_at_which_the_outputs_are_not_as_declared_are_dropped(tmp_path):
     assert [len(oracle.case(Probe(shape)).expected[0]) for shape in task.declared] == [10, 3]
     with pytest.raises(Dropped, match=r"declared as float32\[10, 64\], and its reference gives float32\[4, 64\]"):
         oracle.case(Probe((("rows", 8),)))
+    large = [{"axes": {"rows": 2 * pairs, "pairs": pairs}, "inputs": SOURCES} for pairs in (1000, 400)]
+    assert verifier.desk.check_task(saved(tmp_path / "large", tied, large), 0).faults == []
 
 
 def test_a_number_that_a_workload_lists_among_its_axes_is_passed(tmp_path):

@@ -14,6 +14,7 @@ from kernel_contract.core.settings import Settings
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.memory import Memory
 from kernel_contract.judge.room import Room
+from kernel_contract.judge.session import Session
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.scheduler.lease import Lease
 from kernel_contract.scheduler.policy import WHOLE
@@ -107,18 +108,35 @@ def test_a_task_is_studied_in_room_of_its_own_and_again_if_that_was_too_little(f
     assert lease.asked == asked
 
 
-def test_only_the_call_that_ran_out_is_made_again():
+@pytest.fixture(scope="module")
+def judge_here():
+    with closing(ForkServer("kernel_contract.runner.main", "0" * torch.cuda.is_available(), lambda: None)) as server:
+        yield Judge(Settings(baseline="none"), server)
+
+
+def test_only_the_call_that_ran_out_is_made_again(judge_here, monkeypatch):
     """The runner stays, and so do its count and its compiled kernels."""
     lack = "raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 1.00 GiB')"
     twice = f"calls.append(x.is_meta)\nif calls.count(False) in (3, 4): {lack}"
     candidate = elementwise("x + 1e-3 * (x < 0)", top="calls = []", before=twice)
-    with closing(ForkServer("kernel_contract.runner.main", "0" * torch.cuda.is_available(), lambda: None)) as server:
-        judge = Judge(Settings(baseline="none"), server)
-        judge._lease = lease = Books()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.cuda, "mem_get_info", lambda: (GB, 80 * GB))
-            verdict = judge.run(Verify("task", problem("x.relu()", "torch.rand(rows, cols)"), 1, candidate)).verdict
+    monkeypatch.setattr(judge_here, "_lease", lease := Books())
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (GB, 80 * GB))
+    verdict = judge_here.run(Verify("task", problem("x.relu()"), 1, candidate)).verdict
     assert (verdict.outcome, [size for size in lease.asked if size][:3]) == ("wrong", [1, 8, 24])
+
+
+def test_a_listed_shape_is_dropped_if_the_reference_alone_runs_out_there(judge_here, monkeypatch):
+    monkeypatch.setattr(Session, "evict", lambda session: session.runner.end())
+    top = """
+        rows, cols = 4, 32
+        contract = {'shapes': [{'rows': 99}]}
+        def within_memory(x):
+            if len(x) == 99 and not x.is_meta:
+                raise torch.OutOfMemoryError('CUDA out of memory')
+            return x
+    """
+    verdict = judge_here.run(Verify("task", problem("within_memory(x).relu()", top=top), 1, elementwise())).verdict
+    assert verdict.outcome == "pass" and any("the reference does not fit" in note for note in verdict.notes)
 
 
 def test_large_inputs_are_studied_from_a_sample_with_the_same_findings(monkeypatch):

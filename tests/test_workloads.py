@@ -49,3 +49,12 @@ def test_a_kernel_that_is_slow_at_one_shape_earns_less(judge):
     assert [each.sizes["rows"] for each in uneven.workloads] == [8, 3, 5]
     assert uneven.workloads[1].timing.candidate_ms > 1
     assert uneven.reward < even.reward and uneven.sol_score < even.sol_score
+
+
+@pytest.mark.cpu
+def test_a_kernel_for_listed_shapes_alone_is_gated_at_a_smaller_one_of_them(judge):
+    top = "rows, cols = 480, 256\ncontract = {'shapes': [{'rows': 3}, {'rows': 136}]}"
+    candidate = elementwise(before="assert len(x) in (3, 136, 480)").replace("1024", "16384")
+    verdict = judge(problem("x.relu()", top=top), candidate)
+    assert verdict.notes[0].startswith("all gates ran at a smaller shape that the task lists")
+    assert verdict.failures.keys() == {"CMP-03"}

@@ -42,7 +42,7 @@ class Ending(NamedTuple):
 
 class Evaluation:
     _own_call: Observation
-    _plan: Plan
+    plan: Plan
     _lead: Shape  # Where its own kernels are looked for first.
 
     def __init__(
@@ -170,7 +170,7 @@ class Evaluation:
         if self._timer:
             self._timer.prepare()
         candidate, gradients = self._session.candidate, "CMP-02" in self._chosen
-        self._plan = plan = plan_for(
+        self.plan = plan = plan_for(
             self._observer, self._oracle, candidate, self._own_call, self._notes, gradients=gradients
         )
         if self._needs_kernel:
@@ -181,7 +181,7 @@ class Evaluation:
 
     def probe_at_full_size(self) -> None:
         """Ahead of the gates' other probes, which need far less memory. They find these results waiting."""
-        plan = self._plan
+        plan = self.plan
         if self._task.on_gpu:
             self._profile = self._observer.experiment(self._own_call.probe, "profile").conduct
         if not (self._room.scarce and self._thorough) or plan.battery == plan.full or plan.battery != self._task.modest:
@@ -191,12 +191,12 @@ class Evaluation:
                 self._observer.observe(probe)
 
     def run_gates(self) -> None:
-        self._gating.run(self._plan, thorough=self._thorough)
+        self._gating.run(self.plan, thorough=self._thorough)
         self._ahead.stop()
         for gate in self._extra_gates:
             kernels = resources.kernels(self._calls_at_full(), self._task.device)
             trial = own_gates.Trial(
-                self._observer, self._oracle, self._plan.battery, self._session.candidate.text, kernels
+                self._observer, self._oracle, self.plan.battery, self._session.candidate.text, kernels
             )
             self._gates[gate.name] = own_gates.run(gate, trial)
         self.gates_left = False
@@ -210,7 +210,7 @@ class Evaluation:
         assert self._timer
         try:
             timings = {}
-            for shape in (self._full, *self._plan.declared):
+            for shape in (self._full, *self.plan.declared):
                 if shape == self._full or self._tune_for(shape):
                     # A shape that it openly leaves to a library has lowered its share, and is no cheat.
                     own = shape == self._lead or self._observer.observe(Probe(shape)).conduct.launches > 0
@@ -225,7 +225,7 @@ class Evaluation:
                 reason = self._fail_on_values(fault.seen, "while it is timed, ")
                 if fault.counted:
                     return Ending("error" if fault.seen.crash else "wrong", reason)
-            self._gating.watch(self._plan)
+            self._gating.watch(self.plan)
         return None
 
     def timed_loosely(self, verdict: Verdict) -> Verdict:

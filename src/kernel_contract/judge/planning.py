@@ -41,8 +41,13 @@ def plan_for(
         # Most such kernels fix a width, and take any batch.
         first = next(iter(task.shapes.sizes), None)
         fewer = task.shapes.within(budget, only=first) if elements > _WORTH_ANOTHER_TRY and not full else full
-        battery = fewer if fewer != full and _stands_in(observer, fewer, own) else full
-        where = "at full size" if battery == full else f"with only {first} reduced"
+        places = {
+            _listed_near(task, budget, full): "at a smaller shape that the task lists",
+            fewer: f"with only {first} reduced",
+            full: "at full size",
+        }
+        battery = next((shape for shape in places if shape != full and _stands_in(observer, shape, own)), full)
+        where = places[battery]
         notes.append(f"all gates ran {where}: the reduced size fails, or runs other kernels")
         plan = replace(plan, battery=battery, guided=(plan.battery,))
     conducts = [own.conduct]
@@ -56,6 +61,12 @@ def plan_for(
     for name, size in resizing.short_of_reach(task.shapes, plan.full, tried).items():
         notes.append(f"CMP-03: {name} goes no higher than {size:,}: more is refused, or does not fit")
     return replace(plan, seed=oracle.derive("plan"), configs=max(conduct.configs for conduct in conducts))
+
+
+def _listed_near(task: Task, budget: int, full: Shape) -> Shape:
+    """Among the shapes that it is for, the smallest that fills the budget. `full` if there is no smaller one."""
+    elements = {shape: task.shapes.elements(shape) or 0 for shape in (full, *task.affordable)}
+    return min((shape for shape in elements if elements[shape] >= budget), key=elements.__getitem__, default=full)
 
 
 def _stands_in(observer: Observer, shape: Shape, own: Observation) -> bool:

@@ -34,7 +34,7 @@ def examine(
 ) -> TaskReport:
     """The session holds the reference, in a candidate's place."""
     task = oracle.task
-    own = verdict_of(Evaluation(session, oracle, room, between_probes, needs_kernel=False), blank)
+    own = verdict_of(evaluation := Evaluation(session, oracle, room, between_probes, needs_kernel=False), blank)
     session.close()
     report = partial(TaskReport, task=own.task, hardware=own.hardware, scaled_down=own.scaled_down)
     if own.outcome != "pass":
@@ -43,7 +43,7 @@ def examine(
     room.hold("full")
     if fault := oracle.misdeclared(oracle.case(Probe(task.full_shape(), "own", default_flags=True))):
         return report(faults=[Finding(kind="broken", detail=fault)])
-    shortcuts = Shortcuts(oracle, task.plan(task.full_shape(), task.battery), between_probes)
+    shortcuts = Shortcuts(oracle, evaluation.plan, between_probes)
     shortcuts.search()
     return report(faults=shortcuts.faults, warnings=shortcuts.warnings)
 
