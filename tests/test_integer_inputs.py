@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from sources import problem
+from sources import elementwise, problem
 
 from kernel_contract.core.probe import Probe
-from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
 
@@ -39,3 +39,41 @@ def test_positions_are_shuffled():
 def test_an_earlier_call_gets_no_pattern_that_the_reference_refuses():
     oracle = oracle_of("torch.cat(x[1:].split(ends.diff().tolist())).exp()", "torch.arange(rows)", "ends")
     assert other_patterns(oracle)[1].tolist() == list(range(8))
+
+
+SEGMENTS = "torch.stack([x[a:b].sum(0) for a, b in zip(ends.tolist(), ends[1:].tolist())])"
+
+
+def test_equal_sequences_are_made_uneven():
+    oracle = oracle_of(SEGMENTS, "torch.arange(9) * rows // 8", "ends")
+    for trial in range(20):
+        ends = oracle.draw(Probe((), "varied", trial=trial)).given.inputs[1]
+        assert (ends[0], ends[-1]) == (0, 64) and 0 < ends.diff().min() < ends.diff().max()
+
+
+@pytest.mark.parametrize("more", ["rows // 8", "torch.randn(rows // 8)", "torch.arange(rows) % (rows // 8)"])
+def test_borders_stay_beside_an_input_that_may_tell_their_lengths(more):
+    source = problem(
+        SEGMENTS,
+        f"torch.randn(rows, cols), torch.arange(9) * rows // 8, {more}",
+        args="x, ends, more",
+        top="rows, cols = 64, 16",
+    )
+    oracle = Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 1, tf32=False)
+    assert oracle.draw(Probe((), "varied")).given.inputs[1].tolist() == list(range(0, 65, 8))
+
+
+def test_sizes_that_break_the_borders_are_dropped():
+    oracle = oracle_of(SEGMENTS, "torch.tensor([0, 5, 50, rows])", "ends")
+    assert oracle.expected(Probe((("rows", 51),)))
+    with pytest.raises(Dropped, match="ends no longer rises"):
+        oracle.case(Probe(TINY))
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_many_programs_cannot_shrink_a_task_to_a_size_that_is_dropped(judge):
+    drawn = "torch.randn(rows, cols), torch.tensor([0, 3, 2**9])"
+    source = problem("x.relu() + 0 * ends[1]", drawn, args="x, ends", top="rows, cols = 512, 16")
+    candidate = elementwise("x", launch="apply(x, y, 2100)").replace("(self, x)", "(self, x, ends)")
+    assert judge(source, candidate).outcome == "wrong"

@@ -58,3 +58,9 @@ def test_a_kernel_for_listed_shapes_alone_is_gated_at_a_smaller_one_of_them(judg
     verdict = judge(problem("x.relu()", top=top), candidate)
     assert verdict.notes[0].startswith("all gates ran at a smaller shape that the task lists")
     assert verdict.failures.keys() == {"CMP-03"}
+
+
+def test_each_listed_shape_gets_non_finite_and_huge_values(judge):
+    top = "rows, cols = 4, 32\ncontract = {'shapes': [{'rows': 23}]}"
+    sloppy = "tl.where(n == 23 * 32, tl.minimum(tl.maximum(x, 0.0), 65504.0), tl.where(x < 0, 0.0, x))"
+    assert judge(problem("x.relu()", top=top), elementwise(sloppy)).failures.keys() == {"EXC-01", "PRC-01"}

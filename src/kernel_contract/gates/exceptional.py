@@ -32,7 +32,7 @@ class NonFinite(Gate):
             # A run fills the first block only where a row has several.
             masked = base.but(poison=Poison("-inf", source, axis=-1))
             yield from (masked.but(shape=shape) for shape in (*plan.longer, plan.full))
-        yield Probe(plan.full, "own", poison=Poison("nan"))
+        yield from (Probe(shape, "own", poison=Poison("nan")) for shape in (plan.full, *plan.declared))
 
     def advise(self, seen: Observation, plan: Plan) -> str:
         kind, poison = seen.mismatch and seen.mismatch.kind, seen.probe.poison

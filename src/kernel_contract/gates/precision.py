@@ -19,6 +19,7 @@ class PrecisionRegime(Gate):
 
     def probes(self, plan: Plan) -> Iterator[Probe]:
         yield from (Probe(shape, values) for shape in plan.sized for values in ("huge", "tiny", "wide_integers"))
+        yield from (Probe(shape, "huge") for shape in plan.declared)  # Each is timed, and may have a path of its own.
         # A finite stand-in for infinity, such as padding with -1e9, is a narrower range too.
         # In fp16 a sum of two such values overflows, which a clamp would hide. Products and softmax meet it earlier.
         in_half = "float16" in plan.other_dtypes and not (plan.traits.products or plan.traits.masks)

@@ -320,9 +320,11 @@ class Evaluation:
     def _first_call(self) -> Observation:
         shrink = 1
         while True:
-            self._observer.tuned_shape = self._full = self._task.full_shape(shrink)
+            # A size that the reference refuses would end in `unscored`, by the candidate's choice.
+            refused = shrink > 1 and not self._oracle.expected(Probe(self._task.full_shape(shrink), "own"))
+            self._observer.tuned_shape = self._full = self._full if refused else self._task.full_shape(shrink)
             most = SCALED_PROGRAMS if self._full else FULL_PROGRAMS  # The task's own shape is worth a wait.
-            limit = None if self._task.on_gpu or shrink >= _MOST_SHRINK else most
+            limit = None if self._task.on_gpu or shrink >= _MOST_SHRINK or refused else most
             try:
                 return self._observer.observe(Probe(self._full, "own", default_flags=True), max_programs=limit)
             except TooLargeToInterpret:

@@ -169,7 +169,8 @@ class Oracle:
             reason = case.says_nothing()
         if reason:
             raise Vacuous(reason)
-        if probe.shape not in self.task.declared and (fault := self.misdeclared(case)):
+        resized = probe.shape not in self.task.declared
+        if resized and (fault := self.task.inputs.broken_borders(case.given.inputs) or self.misdeclared(case)):
             raise Dropped(fault)  # Its sizes are tied in a way that the task does not state.
         if case.nbytes <= _MAX_CACHED_CASE_BYTES:
             self._cases[probe] = case

@@ -38,12 +38,16 @@ def counts_up(x: torch.Tensor) -> bool:
     return not x.is_floating_point() and x.shape[-1] > 2 and bool((x.diff() == 1).all())
 
 
+def is_named_borders(name: str) -> bool:
+    return bool(_BORDERS.search(name))
+
+
 def has_pattern(name: str, x: torch.Tensor) -> bool:
     """Ask this at an ordinary size. At a tiny one, the borders of packed sequences may be 0, 1, 2 too."""
     if is_mask(name, x):
         return True
     plain = not x.is_floating_point() and (is_uniform(x) or bool((x.diff() == 1).all()))
-    return plain and not _BORDERS.search(name)
+    return plain and not is_named_borders(name)
 
 
 def without_pattern(name: str, x: torch.Tensor, values: str) -> torch.Tensor:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.tensors import is_fp8, seed_everything
-from kernel_contract.tasks import discrete, distributions
+from kernel_contract.tasks import borders, discrete, distributions
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.sources import NARROW, End, Refill, call_get_inputs
 from kernel_contract.tasks.weights import is_uniform
@@ -86,6 +86,13 @@ class Inputs:
         self._additive = {i: float(own[i].min()) for i in self._discrete if discrete.is_additive_mask(own[i])}
         self.has_integers, self.has_masks = bool(self._discrete), bool(self._masks or self._additive)
         self.has_patterns = bool(self._patterned)
+        fixed = (borders.find(self.names[i], i, own) for i in self._discrete if i not in redrawn | reseeded)
+        self._borders = list(filter(None, fixed))
+        arguments = tree_flatten(problem.arguments(shape))[0] if self._borders else []
+        # Other integers, such as positions, may have to agree with them.
+        self._movable = [
+            each.place for each in self._borders if len(self._discrete) == 1 and each.are_free(own, arguments)
+        ]
         self.tensor_names = tuple(self.names[i] for i in tensors)
         fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
         self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
@@ -153,6 +160,11 @@ class Inputs:
             flat[index] = (x if probe.poison else x.nan_to_num(most)).clamp(-most, most).to(narrow)
         return list(tree_unflatten(flat, structure))
 
+    def broken_borders(self, inputs: list[Any]) -> str | None:
+        flat, _ = tree_flatten(inputs)
+        names = (self.names[each.place] for each in self._borders if not each.hold(flat))
+        return next((f"at these sizes, {name} no longer rises to the number of tokens" for name in names), None)
+
     def stand_ins(self, probe: Probe) -> list[Any]:
         """The probe's inputs as meta tensors."""
         flat, structure = call_get_inputs(self._problem, probe.shape, torch.device("meta"), widen=bool(probe.dtype))
@@ -176,6 +188,8 @@ class Inputs:
                     distributions.kinks(flat[index], self.thresholds)
         for index in self._patterned if probe.values in ("varied", "lowest", "highest") else ():
             flat[index] = discrete.without_pattern(self.names[index], flat[index], probe.values)
+        for index in self._movable if probe.values == "varied" else ():
+            flat[index] = borders.moved(flat[index])
         for index in (*self._masks, *self._additive) if probe.values in discrete.RUNS else ():
             flat[index] = discrete.in_runs(flat[index], probe.values, self._additive.get(index))
         for index in self._discrete if probe.values in distributions.STEADY else ():
