@@ -113,7 +113,7 @@ def test_a_fault_that_only_a_declared_shape_has_on_large_values():
         return product(x.clamp(-50, 50) if len(x) == 21 else x, w)
 
     inputs, options = (torch.randn(4, 50), torch.randn(50)), {"shapes": [{"x_0": 21}], "dtypes": [torch.float32]}
-    assert [*check_function(saturates, torch.mul, *inputs, seed=0, **options).failures] == ["CMP-01"]
+    assert [*check_function(saturates, torch.mul, *inputs, seed=0, **options).failures] == ["CMP-01", "PRC-01"]
 
 
 def test_a_modules_parameters_are_set_as_the_references_are():
