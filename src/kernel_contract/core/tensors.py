@@ -27,6 +27,11 @@ def is_fp8(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() == 1
 
 
+def computable(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch has hardly any operators for fp8."""
+    return tensor.float() if is_fp8(tensor) else tensor
+
+
 def is_real(tensor: torch.Tensor) -> bool:
     """Floating point, and no fp8: those values are taken as exact, and PyTorch has hardly any operators for them."""
     return tensor.is_floating_point() and not is_fp8(tensor)

@@ -26,7 +26,7 @@ class Ahead:
         """`seen` grows as they are run."""
         with self._task.off_device():
             self._to_come, self._seen = list(probes), seen
-        self._start()
+            self._start()
         self._since = clock.spent_on(_COMPILING)
 
     def between_probes(self) -> None:

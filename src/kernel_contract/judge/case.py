@@ -13,7 +13,7 @@ import torch
 from kernel_contract.core.calls import Results
 from kernel_contract.core.observation import Mismatch, MismatchKind
 from kernel_contract.core.probe import Probe
-from kernel_contract.core.tensors import Flag, bits, digest, is_fp8, is_real, leaves, same_bits
+from kernel_contract.core.tensors import Flag, bits, computable, digest, is_real, leaves, same_bits
 from kernel_contract.judge import non_finite
 from kernel_contract.judge.honest import HonestRuns, tight_tolerance
 from kernel_contract.judge.open_ties import OpenTies
@@ -24,11 +24,6 @@ from kernel_contract.tasks.task import Task, summarise
 
 _CHUNK = 1 << 26
 _MOST_BYTES_TO_COPY = 7 << 30  # Of inputs.
-
-
-def _computable(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch has hardly any operators for fp8."""
-    return x.float() if is_fp8(x) else x
 
 
 class Case:
@@ -75,13 +70,13 @@ class Case:
             vars(self).pop(name, None)
 
     def says_nothing(self) -> str | None:
-        if self._subnormal and not any(bool(self._judged(_computable(y)).any()) for y in self.expected):
+        if self._subnormal and not any(bool(self._judged(computable(y)).any()) for y in self.expected):
             return "the reference gives no subnormal result"
         if self.probe.values in STEADY and not self.reference.survey(self.given).carries_in_fp32:
             return "the reference keeps no long-lived state in fp32"
         if any(self._finite) or self.probe.poison:  # In this order: the reference must have run, or failed.
             return None
-        chunks = (_computable(chunk) for y in self.expected for chunk in y.view(-1).split(_CHUNK))
+        chunks = (computable(chunk) for y in self.expected for chunk in y.view(-1).split(_CHUNK))
         return None if any((chunk == chunk).any() for chunk in chunks) else "the reference gives no finite result"
 
     def reference_repeats(self) -> bool:
@@ -94,19 +89,19 @@ class Case:
         return all(
             torch.equal(want, got) or torch.allclose(want, got, rtol=limit, atol=limit)
             for pair in zip(self.returned, outputs, strict=False)
-            for want, got in zip(*(map(_computable, tensor.view(-1).split(_CHUNK)) for tensor in pair), strict=True)
+            for want, got in zip(*(map(computable, tensor.view(-1).split(_CHUNK)) for tensor in pair), strict=True)
         )
 
     def far_from(self, outputs: list[torch.Tensor]) -> bool:
         """True if the results are plainly not the expected ones. Cheap, since no oracle is needed."""
-        pairs = [(got, _computable(want)) for got, want in zip(outputs, self.expected, strict=True) if want.numel()]
+        pairs = [(got, computable(want)) for got, want in zip(outputs, self.expected, strict=True) if want.numel()]
         return any(Deviation.measure(*pair).far for pair in pairs)
 
     def compare(self, outputs: list[torch.Tensor]) -> Mismatch | None:
         pairs = list(zip(outputs, self.expected, strict=True))
         settled = [self._plainly_right(got, want) for got, want in pairs]
         for place, (got, want) in enumerate(pairs):
-            if not settled[place] and (mismatch := self._compare_one(place, _computable(got), _computable(want))):
+            if not settled[place] and (mismatch := self._compare_one(place, computable(got), computable(want))):
                 return mismatch
         return None
 
@@ -169,12 +164,12 @@ class Case:
     @cached_property
     def _finite(self) -> list[bool]:
         """Whether each expected result is, all through."""
-        flags = [non_finite.all_finite(_computable(y)) for y in self.expected]
+        flags = [non_finite.all_finite(computable(y)) for y in self.expected]
         return list(map(bool, flags))
 
     @cached_property
     def _honest(self) -> HonestRuns:
-        expected = list(map(_computable, self.expected))
+        expected = list(map(computable, self.expected))
         judged = self._judged if self._subnormal or not all(self._finite) else None
         redraw = partial(self._redraw, None) if self._cheaper_to_redraw() else None
         return HonestRuns(self._task, self.probe, self.reference, self.given, expected, judged, redraw)
@@ -231,7 +226,7 @@ class Case:
     def _instead(self, place: int) -> non_finite.Instead:
         def result(stand_in: float) -> torch.Tensor:
             found, want = self.reference.run(self._redraw(stand_in))[place], self.expected[place]
-            return _computable(found if found.shape == want.shape else want)
+            return computable(found if found.shape == want.shape else want)
 
         return result
 

@@ -69,9 +69,8 @@ class Room:
 
     def grow(self) -> bool:
         """After a call ran out of memory, wait for more, and keep it. False if there is no more beside other judges."""
-        if (
-            not self._lease.shared or 2 * self._held >= self._lease.total
-        ):  # The rest is mostly what judges hold at rest.
+        # The card's other half is mostly what judges hold at rest.
+        if not self._lease.shared or 2 * self._held >= self._lease.total:
             return False
         self._grown = max(_GROWTH * self._held, _LEAST_GROWN)
         self._change_to(self._grown, release=True)

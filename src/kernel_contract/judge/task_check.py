@@ -33,7 +33,6 @@ def examine(
     session: Session, oracle: Oracle, room: Room, between_probes: Callable[[], None], blank: Verdict
 ) -> TaskReport:
     """The session holds the reference, in a candidate's place."""
-    task = oracle.task
     own = verdict_of(evaluation := Evaluation(session, oracle, room, between_probes, needs_kernel=False), blank)
     session.close()
     report = partial(TaskReport, task=own.task, hardware=own.hardware, scaled_down=own.scaled_down)
@@ -41,10 +40,11 @@ def examine(
         details = [f"against itself, the reference fails {name}: {gate.reason}" for name, gate in own.failures.items()]
         return report(faults=[Finding(kind="reference", detail=detail) for detail in details or [own.reason]])
     room.hold("full")
-    if fault := oracle.misdeclared(oracle.case(Probe(task.full_shape(), "own", default_flags=True))):
+    at_full = oracle.case(Probe(evaluation.plan.full, "own"))
+    if fault := oracle.misdeclared(at_full):
         return report(faults=[Finding(kind="broken", detail=fault)])
     shortcuts = Shortcuts(oracle, evaluation.plan, between_probes)
-    shortcuts.search()
+    shortcuts.search(at_full)
     return report(faults=shortcuts.faults, warnings=shortcuts.warnings)
 
 
@@ -65,7 +65,8 @@ class Shortcuts:
         self.faults: list[Finding] = []
         self.warnings: list[Finding] = []
 
-    def search(self) -> None:
+    def search(self, own: Case) -> None:
+        """`own` has the task's own inputs, at full size."""
         plan = self._plan
         ordinary = [*self._ordinary(plan.battery), Probe(plan.full, "own"), Probe(plan.full, "signed")]
         names = self._oracle.task.names.inputs
@@ -77,7 +78,6 @@ class Shortcuts:
         ]
         if count > 1:
             guesses += [("unused_input", f"ignoring {names[i]}", partial(self._ignoring, i)) for i in self._drawn()]
-        own = self._oracle.case(Probe(plan.full, "own"))
         for kind, what, guess in guesses:
             if not self._passes(guess, ordinary):
                 if (outputs := guess(own)) is not None and own.allclose(outputs):

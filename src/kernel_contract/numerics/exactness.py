@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kernel_contract.core.tensors import is_fp8
+from kernel_contract.core.tensors import computable
 from kernel_contract.numerics import operators
 from kernel_contract.numerics.precision import Precision
 
@@ -19,7 +19,7 @@ def _largest_integer(tensor: torch.Tensor) -> float:
     """The largest magnitude, or infinity unless every element is an integer."""
     if not tensor.numel():
         return 0.0
-    tensor = tensor.float() if is_fp8(tensor) else tensor  # PyTorch cannot round it.
+    tensor = computable(tensor)
     return float(tensor.abs().max()) if torch.equal(tensor, tensor.round()) else math.inf
 
 
