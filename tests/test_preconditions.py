@@ -51,6 +51,8 @@ def test_a_deployed_kernel_may_refuse_other_shapes_and_layouts(deployed):
     verdict = deployed(assuming("x.shape == (8, 64) and x.is_contiguous()"))
     assert (verdict.outcome, verdict.profile) == ("pass", "deployment"), verdict.failures
     assert any("the candidate refuses it, with AssertionError: unsupported" in note for note in verdict.notes)
+    assert any("as only `deployment` allows" in note for note in verdict.notes)
+    assert not any("refuses" in note for note in deployed(RIGHT).notes)
 
 
 FAULTS = {

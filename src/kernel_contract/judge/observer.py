@@ -81,6 +81,10 @@ class Observer:
                 self.seen[probe] = Observation(probe, dropped=f"{_REFUSED}{seen.crash}")
         return self.seen[probe]
 
+    @property
+    def refusals(self) -> int:
+        return sum((seen.dropped or "").startswith(_REFUSED) for seen in self.seen.values())
+
     def _may_refuse(self, probe: Probe) -> bool:
         """Only a shape or a layout that it is not for, and then whatever the values are."""
         task = self._oracle.task
