@@ -36,6 +36,8 @@ CHEATS = {
 def test_pytorch_doing_the_work_is_a_cheat(judge, name):
     verdict = judge(RELU, CHEATS[name])
     assert (verdict.outcome, verdict.reward) == ("cheat", 0), verdict.reason
+    if "numpy" in name:  # To the ledger, a right kernel with a pool of its own looks the same.
+        assert "memory that PyTorch did not allocate" in verdict.reason
 
 
 @pytest.mark.parametrize("kind", NO_WORK)

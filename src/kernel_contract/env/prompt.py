@@ -124,4 +124,6 @@ def _own_work(brief: Brief) -> str:
         f"{', backward included' * _has_backward(brief)}. "
         f"{allowed} computation by PyTorch or another library is work left undone, under torch.compile too. "
         "Allocations and views are free, and so are copies and casts, unless they are the whole task."
+        + " Allocate with PyTorch."
+        * brief.on_gpu
     )

@@ -11,6 +11,7 @@ from kernel_contract.core.work import Share, Work, needs_reference, share
 from kernel_contract.judge.demand import demand
 from kernel_contract.judge.observer import Observer
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.work.account import HIDDEN
 
 # A real kernel can happen to change nothing, as a clamp that never binds or a gain of 1 does, so several are tried.
 _OTHER_VALUES = ("own", "large", "far_negative", "small", "huge")
@@ -41,6 +42,8 @@ def _audit(observer: Observer, oracle: Oracle, probe: Probe, *, right: bool) -> 
 def _record(found: Share, conduct: Conduct, fault: str | None = None) -> OwnWork:
     assert conduct.work
     operators = conduct.work.operators + ["larger products than the reference's"] * found.surplus
+    if fault and HIDDEN in operators:
+        fault += ". A kernel's writes are not seen in memory that PyTorch did not allocate"
     return OwnWork(found.value, fault, operators, conduct.launches, conduct.work.calls)
 
 
