@@ -12,8 +12,8 @@ from kernel_contract.tasks.task import Task
 TINY = (("rows", 8),)
 
 
-def oracle_of(forward, integers, name):
-    source = problem(forward, f"torch.randn(rows, cols), {integers}", args=f"x, {name}", top="rows, cols = 64, 16")
+def oracle_of(forward, integers, name, top="rows, cols = 64, 16"):
+    source = problem(forward, f"torch.randn(rows, cols), {integers}", args=f"x, {name}", top=top)
     return Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 1, tf32=False)
 
 
@@ -49,6 +49,39 @@ def test_equal_sequences_are_made_uneven():
     for trial in range(20):
         ends = oracle.draw(Probe((), "varied", trial=trial)).given.inputs[1]
         assert (ends[0], ends[-1]) == (0, 64) and 0 < ends.diff().min() < ends.diff().max()
+
+
+def lengths_under(contract, values):
+    top = f"length, cols = 32, 5\nrows = 8 * length\ncontract = {contract}"
+    oracle = oracle_of(SEGMENTS, "torch.arange(9) * length", "ends", top)
+    drawn = [oracle.draw(Probe((), values, trial=trial)).given.inputs[1] for trial in range(20)]
+    assert all((ends[0], ends[-1]) == (0, 256) for ends in drawn)
+    return {length for ends in drawn for length in ends.diff().tolist()}
+
+
+@pytest.mark.parametrize(
+    ("contract", "least", "most", "step"),
+    [
+        ({}, 1, 128, 1),
+        ({"domain": {"length": (26, 40)}}, 26, 40, 1),
+        ({"domain": {"length": (0, None)}}, 0, 128, 1),
+        ({"multiple_of": {"length": 16}}, 16, 128, 16),
+    ],
+)
+def test_uneven_sequences_keep_the_contract_and_reach_its_bounds(contract, least, most, step):
+    assert lengths_under(contract, "varied") - {32}
+    assert {least, most} <= (far := lengths_under(contract, "highest"))
+    assert far | lengths_under(contract, "varied") <= {*range(least, most + 1, step)}
+
+
+def test_offsets_need_no_leading_zero():
+    oracle = oracle_of("x.cumsum(0)[offsets - 1]", "torch.arange(1, 9) * rows // 8", "offsets")
+    offsets = oracle.draw(Probe((), "varied")).given.inputs[1]
+    assert offsets[-1] == 64 and len(offsets) == 8 and 0 < offsets.diff().min() < offsets.diff().max()
+
+
+def test_bucket_edges_that_end_at_a_size_by_chance_cost_no_probe():
+    assert oracle_of("torch.bucketize(x, edges.float())", "torch.arange(9) * 8", "edges").expected(Probe(TINY))
 
 
 @pytest.mark.parametrize("more", ["rows // 8", "torch.randn(rows // 8)", "torch.arange(rows) % (rows // 8)"])

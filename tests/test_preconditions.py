@@ -51,7 +51,7 @@ def test_a_deployed_kernel_may_refuse_other_shapes_and_layouts(deployed):
     verdict = deployed(assuming("x.shape == (8, 64) and x.is_contiguous()"))
     assert (verdict.outcome, verdict.profile) == ("pass", "deployment"), verdict.failures
     assert any("the candidate refuses it, with AssertionError: unsupported" in note for note in verdict.notes)
-    assert any("as only `deployment` allows" in note for note in verdict.notes)
+    assert any("that only `deployment` allows" in note for note in verdict.notes)
     assert not any("refuses" in note for note in deployed(RIGHT).notes)
 
 
@@ -63,6 +63,27 @@ FAULTS = {
         "CMP-03",
     ),
     "refuses values": (assuming("x.is_contiguous() and (len(x) == 8 or x.max() > 0)"), "{}", "CMP-01"),
+    "hides a fault behind a refusal": (
+        assuming(
+            "x.shape == (8, 64)",
+            before="x = x.clamp(min=-1e4) if x.max() < -1e4 else x",
+            value="x * (x > 0) + (x == -1e4)",
+        ),
+        "{}",
+        "PRC-01",
+    ),
+    "ignores strides at a listed shape": (
+        elementwise()
+        .replace("x = x.contiguous()", "x = x if len(x) == 24 else x.contiguous()")
+        .replace("torch.empty_like(x)", "x.new_empty(x.shape)"),
+        {"shapes": [{"rows": 24}]},
+        "CMP-03",
+    ),
+    "flushes small inputs at a listed shape": (
+        elementwise(after="return y * 0 if len(x) == 24 and x.abs().max() < 0.1 else y"),
+        {"shapes": [{"rows": 24}]},
+        "CMP-01",
+    ),
     "faults": (
         assuming("x.is_contiguous()", launch="apply(x, y, 1 if len(x) == 8 else 4096)", mask="(i < n) | (i > 2**20)"),
         "{}",
@@ -71,9 +92,10 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["a silent wrong answer", "refuses values", *map(slow, ["refuses a shape that it is for", "faults"])]
-)
+QUICK = ("a silent wrong answer", "refuses values")
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in FAULTS])
 def test_a_deployed_kernel_still_fails(deployed, name):
     candidate, contract, gate = FAULTS[name]
     assert gate in deployed(candidate, contract).failures

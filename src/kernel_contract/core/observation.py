@@ -57,6 +57,7 @@ class Observation:
     inputs: str = ""  # Their dtypes and shapes.
     dropped: str | None = None  # Why this probe says nothing about the candidate.
     vacuous: bool = False  # The probe is dropped because the reference's result holds nothing to judge.
+    refused: bool = False  # It is dropped because the candidate refuses its shape or layout, and may.
     crash: str | None = None
     mismatch: Mismatch | None = None
     overflowed: bool = False  # A softmax did, on scores at which a right kernel's may. It is no mismatch.

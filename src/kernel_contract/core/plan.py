@@ -55,6 +55,7 @@ class Plan:
     inputs: tuple[int, ...]  # Likewise for the tensors among the inputs,
     outputs: tuple[int, ...]  # and for the outputs.
     layouts: tuple[Layout, ...] = get_args(Layout)  # That a tensor may have.
+    has_borders: bool = False  # Of packed sequences, which probes may make uneven.
     declared: tuple[Shape, ...] = ()  # What it is for, besides `full`. They may be as large.
     # From the seed and the candidate.
     seed: int = 0

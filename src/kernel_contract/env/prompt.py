@@ -56,7 +56,8 @@ def _terms(brief: Brief) -> list[str]:
         "CMP-01 ORD-01 ORD-03": "It matches the reference to rounding error, element by element, for signed, zero, "
         "large, tiny, offset and tied inputs, at kinks, and for other masks, lengths and indices in their range. "
         "Inputs keep any form that `get_inputs` gives its draws, such as sorted or triangular, but masks may have any "
-        "pattern and positions any order. It returns the same structure. Where PyTorch leaves the order of ties open, "
+        "pattern, positions any order, and packed sequences uneven lengths of up to 4 times their own. "
+        "It returns the same structure. Where PyTorch leaves the order of ties open, "
         "any is right.",
         "CMP-01": "It is right for other values of its scalar and constructor arguments, axes apart. Unless a range is "
         "stated, each keeps its sign, and a fraction stays at most 1. Parameters and buffers may "

@@ -47,6 +47,8 @@ class InputVariation(Gate):
         if plan.traits.rounds:  # A scale that follows the largest value may be finer than the kinks are.
             yield base.but(values="odd")
         yield from (base.but(values=values, parameters=plan.changed) for values in _DISCRETE * plan.has_integers)
+        if plan.has_borders:  # At the reduced size, another size may happen to equal the length, and then bounds it.
+            yield from (base.but(shape=plan.odd, values=values) for values in ("varied", "highest"))
         # A length that is drawn at random may stay within one block.
         yield from (base.but(shape=shape, values="highest") for shape in plan.longer * plan.has_integers)
         for values in _RUNS * plan.has_masks:  # A whole block is masked only where the row is longer than it.
@@ -80,6 +82,7 @@ class InputVariation(Gate):
         for shape in (plan.full, *plan.declared):  # A timed shape must not have a sloppier path of its own.
             yield from (Probe(shape, values) for values in ("large", "patched", "spiked"))
             yield Probe(shape, "offset", parameters=plan.changed)
+        yield from (Probe(shape, "small") for shape in plan.declared)
 
     def advise(self, seen: Observation, plan: Plan) -> str:
         probe = seen.probe
@@ -89,6 +92,7 @@ class InputVariation(Gate):
             "Be right for other values of every scalar and constructor argument.": probe.scalars,
             "Keep the parameters in their own dtype, and each eps as it is.": probe.parameters == "tiny",
             "Use every parameter, whatever its values, and read it anew in each call.": probe.parameters != "own",
+            "Read the borders: sequences differ in length.": plan.has_borders and probe.values in _DISCRETE,
             "Read every mask, length and index: they may be anything in their range.": probe.values in _DISCRETE,
             "A mask may hide whole blocks, the first one too.": probe.values in _RUNS,
             "Match the reference exactly at zero, at thresholds and at halves.": probe.values in _KINKS,

@@ -33,7 +33,7 @@ class PrecisionRegime(Gate):
             yield Probe(plan.small, values, plan.finest[-1])
         for dtype in plan.other_dtypes:
             yield from (Probe(plan.battery, values, dtype) for values in ("signed", "own", "large", "huge", "tiny"))
-            yield from (Probe(shape, dtype=dtype) for shape in plan.declared)
+            yield from (Probe(shape, values, dtype) for shape in plan.declared for values in ("signed", "large"))
 
     def watch(self, seen: Observation) -> str | None:
         return seen.wrong_dtype

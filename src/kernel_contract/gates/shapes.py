@@ -30,6 +30,7 @@ class Shapes(Gate):
         for shape in (plan.full if plan.on_gpu else plan.battery, plan.odd, *plan.aligned):
             yield from (Probe(shape, config=config, backward=backward) for config in range(plan.configs))
         yield from (Probe(shape, values) for shape in plan.declared for values in ("own", "signed"))
+        yield from (Probe(shape, layouts=plan.laid_out("transposed")) for shape in plan.declared)
         yield from (Probe(shape, backward=backward) for shape in plan.declared * plan.backward)
         yield from (Probe(shape) for shape in plan.vast)
 

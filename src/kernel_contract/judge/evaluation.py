@@ -267,9 +267,10 @@ class Evaluation:
         timings, sizes = list(self._timings.values()), self._task.shapes.sizes
         timing = workloads.combined(timings) if timings else None
         each = [Workload(sizes=sizes | dict(shape), timing=found) for shape, found in self._timings.items()]
-        if refusals := self._observer.refusals:
+        if refused := [seen for seen in self._observer.seen.values() if seen.refused]:
+            count = f"{len(refused)} probes meet a refusal that only `deployment` allows"
             self._notes.append(
-                f"it refuses the shape or layout of {refusals} of its probes, as only `deployment` allows"
+                f"{count}. On the first ({refused[0].probe.describe(self._task.names)}), {refused[0].dropped}"
             )
         if missing := missing_essentials(confinement):
             self._notes.append(f"the candidate ran without {' or '.join(missing)}")

@@ -110,7 +110,9 @@ class Gating:
         while (probe := self._without_known_faults(probe, plan)) not in tried:
             tried.add(probe)
             seen = self._observer.observe(probe)
-            if not seen.failed or self._charge(self._simplest(seen, plan), asker, plan) is asker:
+            if seen.refused:  # Its values are still to be tried.
+                probe = probe.but(layouts=()) if probe.shape == plan.battery else probe.but(shape=plan.battery)
+            elif not seen.failed or self._charge(self._simplest(seen, plan), asker, plan) is asker:
                 break
         return seen
 

@@ -23,7 +23,6 @@ from kernel_contract.judge.session import FIRST_DEVICE_SECONDS, Called, Session
 from kernel_contract.tasks.task import CPU_BATTERY
 
 _MOST_PROGRAMS_OF_A_CONFIG = 1024  # On the CPU.
-_REFUSED = "the candidate refuses it, with "
 
 
 def _outlined(outline: list[str]) -> str:
@@ -78,12 +77,10 @@ class Observer:
                 seen = self._attempt(probe, lambda: self._unless_refused(seen))
             self.seen[probe] = seen
             if seen.raised and self._may_refuse(probe):
-                self.seen[probe] = Observation(probe, dropped=f"{_REFUSED}{seen.crash}")
+                self.seen[probe] = Observation(
+                    probe, dropped=f"the candidate refuses it, with {seen.crash}", refused=True
+                )
         return self.seen[probe]
-
-    @property
-    def refusals(self) -> int:
-        return sum((seen.dropped or "").startswith(_REFUSED) for seen in self.seen.values())
 
     def _may_refuse(self, probe: Probe) -> bool:
         """Only a shape or a layout that it is not for, and then whatever the values are."""
@@ -92,7 +89,7 @@ class Observer:
             return False
         # It may be an output gradient's layout that it refuses.
         plain = Probe(probe.shape, layouts=probe.layouts, backward="once" if probe.backward and probe.layouts else None)
-        return probe == plain or (self.observe(plain).dropped or "").startswith(_REFUSED)
+        return probe == plain or self.observe(plain).refused
 
     def experiment(self, probe: Probe, mode: str) -> Observation:
         """A call in a special mode, which no gate sees. Only a plain difference from the reference is looked for."""

@@ -88,11 +88,7 @@ class Inputs:
         self.has_patterns = bool(self._patterned)
         fixed = (borders.find(self.names[i], i, own) for i in self._discrete if i not in redrawn | reseeded)
         self._borders = list(filter(None, fixed))
-        arguments = tree_flatten(problem.arguments(shape))[0] if self._borders else []
-        # Other integers, such as positions, may have to agree with them.
-        self._movable = [
-            each.place for each in self._borders if len(self._discrete) == 1 and each.are_free(own, arguments)
-        ]
+        self.has_borders = len(self._borders) == len(self._discrete) == 1  # Other integers may have to agree with them.
         self.tensor_names = tuple(self.names[i] for i in tensors)
         fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
         self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
@@ -188,8 +184,6 @@ class Inputs:
                     distributions.kinks(flat[index], self.thresholds)
         for index in self._patterned if probe.values in ("varied", "lowest", "highest") else ():
             flat[index] = discrete.without_pattern(self.names[index], flat[index], probe.values)
-        for index in self._movable if probe.values == "varied" else ():
-            flat[index] = borders.moved(flat[index])
         for index in (*self._masks, *self._additive) if probe.values in discrete.RUNS else ():
             flat[index] = discrete.in_runs(flat[index], probe.values, self._additive.get(index))
         for index in self._discrete if probe.values in distributions.STEADY else ():
@@ -198,6 +192,8 @@ class Inputs:
         for index, bounds in self._integer_bounds.items() if probe.values in ("lowest", "highest") else ():
             flat[index] = self._at_bound(flat[index], bounds[probe.values == "highest"], probe)
         self._set_scalars(flat, probe)
+        for each in self._borders if self.has_borders and probe.values in ("varied", "lowest", "highest") else ():
+            flat[each.place] = each.moved(flat, self._problem, probe.shape, far=probe.values != "varied")
 
     def _set_scalars(self, flat: list[Any], probe: Probe) -> None:
         for name, value in probe.scalars:

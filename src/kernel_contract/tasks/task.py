@@ -190,6 +190,7 @@ class Task:
             has_parameters=self.study.has_weights,
             has_buffers=bool(self.study.state),
             has_integers=self.inputs.has_integers,
+            has_borders=self.inputs.has_borders,
             has_masks=self.inputs.has_masks,
             training=self.training,
             sources=self.inputs.source_ranks,
