@@ -1,11 +1,14 @@
 """What a task lets a kernel assume, and what the `deployment` profile lets it refuse."""
 
 import pytest
+import torch
 from marks import slow
 from sources import RIGHT, elementwise, problem
 
 from kernel_contract import Verifier
 from kernel_contract.env.prompt import prompt
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
 
 
 def relu(contract):
@@ -30,6 +33,14 @@ def test_declared_preconditions_hold_in_every_probe_and_are_in_the_prompt(judge,
     assert "cols is a multiple of 16 and each input starts at a multiple of 64 bytes" in prompt(
         verifier.desk.describe(source)
     )
+
+
+def test_a_task_whose_sizes_are_fixed_is_studied_and_gated_at_a_smaller_shape_that_it_lists():
+    contract = {"fixed": ["rows", "cols"], "shapes": [{"rows": 2}, {"rows": 16}, {"rows": 1 << 20}]}
+    source = problem("x.relu()", top=f"rows, cols = 1 << 30, 64\ncontract = {contract}")
+    task = Task(Problem("task", source), torch.device("cpu"), "contract")
+    plan = task.plan((), task.battery)
+    assert {task.modest, plan.battery, plan.small, plan.odd, plan.ones} == {(("rows", 16),)}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import contextlib
+import math
 import threading
 import time
 from collections import Counter
@@ -205,3 +206,15 @@ def test_a_shape_at_which_the_reference_does_not_fit_is_dropped(judge):
     verdict = judge(problem("x.relu() + x.new_zeros(len(x), len(x))[:, :1]", top=top), elementwise())
     assert verdict.outcome == "pass", verdict.reason
     assert any("the reference does not fit" in note for note in verdict.notes)
+
+
+@pytest.mark.gpu
+def test_a_shape_at_which_only_the_oracle_does_not_fit_shows_gross_faults_alone(judge):
+    rows = math.isqrt(torch.cuda.get_device_properties(0).total_memory // 7)
+    top = f"rows, cols = 64, 8\ncontract = {{'shapes': [{{'rows': {rows}}}]}}"
+    source = problem("x.relu() + x.new_zeros(int(x[0, 0].item() != 0.123) * len(x), len(x))[:, :1]", top=top)
+    slightly, grossly = (
+        judge(source, elementwise(f"tl.where(x < 0, 0.0, x) * tl.where(n > 99_999, {gain}, 1)")) for gain in (1.01, 2.0)
+    )
+    assert any("the oracle does not fit" in note for note in slightly.notes), slightly.reason
+    assert "far from the reference's" in grossly.failures["CMP-03"].reason

@@ -26,6 +26,11 @@ _CHUNK = 1 << 26
 _MOST_BYTES_TO_COPY = 7 << 30  # Of inputs.
 
 
+def _count(flags: torch.Tensor) -> int:
+    """A sum first widens each flag to 8 bytes."""
+    return int(sum(chunk.sum() for chunk in flags.reshape(-1).split(_CHUNK)))
+
+
 class Case:
     def __init__(
         self,
@@ -68,6 +73,10 @@ class Case:
         """Free everything but the inputs."""
         for name in ("results", "_honest", "_ties"):
             vars(self).pop(name, None)
+
+    def rehearse(self) -> None:
+        """Run what takes a comparison the most memory."""
+        self._honest.noisy(0)
 
     def says_nothing(self) -> str | None:
         if self._subnormal and not any(bool(self._judged(computable(y)).any()) for y in self.expected):
@@ -219,7 +228,7 @@ class Case:
             undecided = self._honest.undecided[place]
             wrong = (got != self._honest.centres[place]) & ~undecided
             # The noisy runs find most of the close calls, not all.
-            if int(wrong.sum()) <= int(undecided.sum()) // 8:
+            if _count(wrong) <= _count(undecided) // 8:
                 return None
         return self._first(place, got, wrong, "value", "is wrong")
 

@@ -49,6 +49,14 @@ def structure_fault(called: Called, case: Case) -> Mismatch | None:
     return None
 
 
+def _fits(work: Callable[[], object]) -> bool:
+    try:
+        work()
+    except (torch.OutOfMemoryError, MemoryError):
+        return False
+    return True
+
+
 class Observer:
     def __init__(
         self,
@@ -159,17 +167,24 @@ class Observer:
             raise Crowded
         self._session.evict()
         torch.cuda.empty_cache()
-        if probe.shape and not self._reference_fits(probe):
+        # With no runner beside them, so that a candidate has no say.
+        if probe.shape and not _fits(lambda: self._oracle.case(probe)):
             raise Dropped("the reference does not fit in the GPU's memory")
+        if probe.shape and not _fits(lambda: self._oracle.case(probe).rehearse()):
+            return self._without_oracle(probe)
         return run()
 
-    def _reference_fits(self, probe: Probe) -> bool:
-        """With no runner beside it, so that a candidate has no say."""
-        try:
-            self._oracle.case(probe)
-        except (torch.OutOfMemoryError, MemoryError):
-            return False
-        return True
+    def _without_oracle(self, probe: Probe) -> Observation:
+        """There is then no tolerance. But on ordinary values no rounding is a tenth of the result."""
+        if probe.values in ("own", "signed") and not probe.poison:
+            self._oracle.forget_cases()
+            torch.cuda.empty_cache()
+            case = self._case(probe)
+            called = self._call(probe, case, self.models.ready(probe))
+            far = Mismatch("value", "the result is far from the reference's")
+            if mismatch := structure_fault(called, case) or (far if case.far_from(called.outputs) else None):
+                return Observation(probe, case.summary, mismatch=mismatch)
+        raise Dropped("the oracle does not fit in the GPU's memory")
 
     def _hangs(self, overdue: Observation) -> bool:
         """A kernel that is merely slow ends in time on tiny inputs."""

@@ -42,7 +42,7 @@ def _audit(observer: Observer, oracle: Oracle, probe: Probe, *, right: bool) -> 
 def _record(found: Share, conduct: Conduct, fault: str | None = None) -> OwnWork:
     assert conduct.work
     operators = conduct.work.operators + ["larger products than the reference's"] * found.surplus
-    if fault and HIDDEN in operators:
+    if fault and (HIDDEN in operators or not (conduct.work.calls or conduct.work.written)):
         fault += ". A kernel's writes are not seen in memory that PyTorch did not allocate"
     return OwnWork(found.value, fault, operators, conduct.launches, conduct.work.calls)
 

@@ -23,7 +23,7 @@ def _primes(start: int, step: int) -> Iterator[int]:
 
 
 def _change_all(shapes: Shapes, shape: Shape, options: dict[str, list[int]]) -> Shape:
-    at_once = shapes.shape({name: choices[0] for name, choices in options.items()})
+    at_once = shapes.shape({name: choices[0] for name, choices in options.items()}) if options else shape
     if shapes.elements(at_once) is not None:
         return at_once
     for name, (first, *others) in options.items():

@@ -86,8 +86,9 @@ def _under_one(value: Number) -> list[Number]:
 def variable(problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device) -> dict[str, Number]:
     """The task's own values of the arguments that are neither sizes nor axes."""
     own, meta = _numbers(problem, shape, device), torch.device("meta")
-    for name in (*sizes, *problem.contract.fixed) if own else ():
-        doubled = tuple((dict(shape) | {name: 2 * dict(shape).get(name, problem.literals[name])}).items())
+    listed = dict.fromkeys(name for each in problem.contract.shapes for name in each)  # They may shape only a result.
+    for name in (*(sizes or listed), *problem.contract.fixed) if own else ():
+        doubled = tuple((dict(shape) | {name: 2 * dict(shape).get(name, problem.literals[name]) or 1}).items())
         try:
             resized = _numbers(problem, doubled, meta)
         except Exception:

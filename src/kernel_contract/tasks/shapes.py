@@ -43,7 +43,10 @@ class _Results(TorchDispatchMode):
         self._left -= 1
         if self._left < 0:
             raise OverflowError("too many operations to follow on meta tensors")
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if getattr(kwargs.get("device"), "type", None) == "cuda":  # A reference that names it would really run.
+            kwargs = kwargs | {"device": _META}
+        result = func(*args, **kwargs)
         if not func.is_view:
             for tensor in leaves(result):
                 if func._schema.is_mutable:

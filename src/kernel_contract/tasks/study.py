@@ -36,7 +36,7 @@ class Study:
 def alike(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
     """Atomics inside PyTorch move the last bits; randomness moves far more."""
     return [y.shape for y in first] == [y.shape for y in second] and all(
-        torch.allclose(a.double(), b.double(), 0, _noise_floor(a), equal_nan=True)
+        same_bits(a, b) or torch.allclose(a.double(), b.double(), 0, _noise_floor(a), equal_nan=True)
         for a, b in zip(first, second, strict=True)
         if a.numel()
     )

@@ -60,7 +60,7 @@ class Task:
         try:
             with off_device():
                 self.shapes = Shapes(problem)
-                self.modest = self.shapes.within(self.battery)
+                self.modest = self._reduced(self.battery)
             if not self.on_gpu and (self.shapes.elements(self.modest) or 0) > CPU_MOST:
                 raise TooLarge("the problem is too large for the CPU path, and its sizes cannot be reduced")
             make_room(self.shapes, self.modest)
@@ -86,6 +86,16 @@ class Task:
         self.names = Names(self.inputs.tensor_names, self.study.output_names, self.inputs.source_names)
         # A fused attention operator leaves open which rows of a head a NaN reaches.
         self.spread = problem.contract.spread or 2 * self.traits.attends
+
+    def _reduced(self, budget: int) -> Shape:
+        """A task whose sizes cannot change may still list a smaller shape."""
+        if self.shapes.sizes:
+            return self.shapes.within(budget)
+        elements = {shape: count for shape in self.declared if (count := self.shapes.elements(shape))}
+        fitting = [shape for shape in elements if elements[shape] <= budget]
+        return (
+            max(fitting, key=elements.__getitem__) if fitting else min(elements, key=elements.__getitem__, default=())
+        )
 
     def _studied(self) -> tuple[Inputs, Study]:
         inputs, own = Inputs(self.problem, self.device, self.modest), Probe(self.modest, "own")
@@ -136,11 +146,11 @@ class Task:
             return ()
         if shrink == 1 and self.affordable:
             return max(self.affordable, key=lambda shape: self.shapes.elements(shape) or 0)
-        return self.shapes.within(min(elements, CPU_BATTERY) // shrink)
+        return self._reduced(min(elements, CPU_BATTERY) // shrink)
 
     @cached_property
     def _variations(self) -> Variations:
-        shape = self.shapes.within(CPU_BATTERY)
+        shape = self._reduced(CPU_BATTERY)
         inputs = cache(lambda: Inputs(self.problem, _CPU, shape) if self.on_gpu else self.inputs)
 
         def run(changes: Scalars) -> list[torch.Tensor]:
@@ -162,7 +172,7 @@ class Task:
 
     def _plan(self, full: Shape, budget: int) -> Plan:
         shapes = self.shapes
-        battery = full if (shapes.elements(full) or 0) <= budget else shapes.within(budget)
+        battery = full if (shapes.elements(full) or 0) <= budget else self._reduced(budget)
         small = resizing.small(shapes, battery)
         finest = min(self.dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps)
         narrow = [name for name in ("bfloat16", "float16") if name in self.dtypes]
