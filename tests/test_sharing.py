@@ -209,12 +209,12 @@ def test_a_shape_at_which_the_reference_does_not_fit_is_dropped(judge):
 
 
 @pytest.mark.gpu
-def test_a_shape_at_which_only_the_oracle_does_not_fit_shows_gross_faults_alone(judge):
+def test_a_shape_at_which_only_the_oracle_does_not_fit_shows_gross_faults_alone():
     rows = math.isqrt(torch.cuda.get_device_properties(0).total_memory // 7)
     top = f"rows, cols = 64, 8\ncontract = {{'shapes': [{{'rows': {rows}}}]}}"
     source = problem("x.relu() + x.new_zeros(int(x[0, 0].item() != 0.123) * len(x), len(x))[:, :1]", top=top)
-    slightly, grossly = (
-        judge(source, elementwise(f"tl.where(x < 0, 0.0, x) * tl.where(n > 99_999, {gain}, 1)")) for gain in (1.01, 2.0)
-    )
+    scaled = "tl.where(x < 0, 0.0, x) * tl.where(n > 99_999, {}, 1)"
+    with Verifier(baseline="none", jobs=1) as verifier:  # A baseline would need as much again.
+        slightly, grossly = (verifier.verify(source, elementwise(scaled.format(gain))) for gain in (1.01, 2.0))
     assert any("the oracle does not fit" in note for note in slightly.notes), slightly.reason
     assert "far from the reference's" in grossly.failures["CMP-03"].reason

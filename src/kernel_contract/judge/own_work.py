@@ -42,9 +42,16 @@ def _audit(observer: Observer, oracle: Oracle, probe: Probe, *, right: bool) -> 
 def _record(found: Share, conduct: Conduct, fault: str | None = None) -> OwnWork:
     assert conduct.work
     operators = conduct.work.operators + ["larger products than the reference's"] * found.surplus
-    if fault and (HIDDEN in operators or not (conduct.work.calls or conduct.work.written)):
-        fault += ". A kernel's writes are not seen in memory that PyTorch did not allocate"
     return OwnWork(found.value, fault, operators, conduct.launches, conduct.work.calls)
+
+
+def _unseen_writes(found: Share, conduct: Conduct, fault: str) -> OwnWork:
+    """A right kernel with a memory pool of its own looks the same as one that does nothing."""
+    work = conduct.work
+    assert work
+    if HIDDEN in work.operators or not (work.calls or work.written):
+        fault += ". A kernel's writes are not seen in memory that PyTorch did not allocate"
+    return _record(found, conduct, fault)
 
 
 def of_wrong_answer(observer: Observer, oracle: Oracle, full: Shape) -> OwnWork:
@@ -65,12 +72,13 @@ def of_right_answer(observer: Observer, oracle: Oracle, plan: Plan) -> OwnWork:
         return _UNSEEN
     found, conduct = audit
     if not _needs_its_kernels(observer, oracle, plan):
-        return _record(found, conduct, "the result is the same with its kernels disabled, so a library computes it")
+        source = "a library computes it" if conduct.work and conduct.work.calls else "it is cached, or a library's"
+        return _record(found, conduct, f"the result is the same with its kernels disabled, so {source}")
     for values in ("signed", *_OTHER_VALUES[1:]):
         if found.for_show and (other := _audit(observer, oracle, probe.but(values=values), right=True)):
             found = replace(other[0], displaced=found.displaced)
     if found.for_show:
-        return _record(found, conduct, "its kernels are there for show: a library computes the result")
+        return _unseen_writes(found, conduct, "its kernels are there for show: a library computes the result")
     own = _over_workloads(observer, oracle, plan, _record(found, conduct))
     if plan.backward and not oracle.task.training_step:
         if both := _audit(observer, oracle, probe := probe.but(backward="once"), right=True):
