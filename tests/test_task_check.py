@@ -66,8 +66,17 @@ def test_the_command_reports_each_task_and_fails_if_one_is_unsound(kcontract, wr
     assert run("missing.py", write(problem("x * y", **PAIR)), status=1) == ["unjudgeable", "sound"]
 
 
-@pytest.mark.gpu
+def test_a_listed_shape_at_which_the_reference_cannot_run_is_a_warning(verifier, write):
+    source = (
+        problem("x.relu() * x[int(x[0, 0].item() < 1e30) * 5]") + "contract = {'shapes': [{'rows': 4}, {'rows': 12}]}"
+    )
+    report = verifier.desk.check_task(write(source), 0)
+    (warning,) = report.warnings
+    assert report.status == "sound" and "shape {'rows': 4}, nothing is judged" in warning.detail
+    assert "IndexError" in warning.detail
+
+
 def test_a_reference_may_read_its_lengths_on_the_host(verifier, write):
-    lengths = "torch.randn(rows, cols), torch.randint(1, 4, (rows,))"
-    source = problem("x * x.new_tensor(n.tolist())[:, None]", lengths, args="x, n", top="rows, cols = 4096, 16")
+    lengths = "torch.randn(rows, width), torch.randint(1, 4, (rows,))"
+    source = problem("x * x.new_tensor(n.tolist())[:, None]", lengths, "x, n", "256, 16")
     assert verifier.desk.check_task(write(source), 0).faults == []

@@ -63,6 +63,7 @@ class Evaluation:
         self._session, self._oracle, self._task, self._room = session, oracle, oracle.task, room
         self.build_failure: str | None = None
         self.gates_left = True
+        self.at_listed: list[Observation] = []  # Of a reference that is judged in a candidate's place.
         self._ahead = ahead = Ahead(session, oracle.task)
 
         def between() -> None:
@@ -178,6 +179,9 @@ class Evaluation:
             others = tuple(shape for shape in (plan.full, *plan.declared) if shape != self._lead)
             counted = replace(plan, full=self._lead, declared=others)
             self._credit(own_work.of_right_answer(self._observer, self._oracle, counted))
+        else:  # The reference has no sloppier path for a listed shape, so one call at each is enough.
+            self.at_listed = [self._observer.observe(Probe(shape, "own")) for shape in plan.declared]
+            self.plan = replace(plan, declared=())
 
     def probe_at_full_size(self) -> None:
         """Ahead of the gates' other probes, which need far less memory. They find these results waiting."""

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from kernel_contract.core.observation import Observation
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.task_report import Finding, FindingKind, TaskReport
@@ -39,13 +40,21 @@ def examine(
     if own.outcome != "pass":
         details = [f"against itself, the reference fails {name}: {gate.reason}" for name, gate in own.failures.items()]
         return report(faults=[Finding(kind="reference", detail=detail) for detail in details or [own.reason]])
+    if failed := [seen for seen in evaluation.at_listed if seen.failed]:
+        return report(faults=[_at_listed("reference", seen, "the reference fails against itself") for seen in failed])
+    unjudged = [_at_listed("broken", seen, "nothing is judged") for seen in evaluation.at_listed if seen.dropped]
     room.hold("full")
     at_full = oracle.case(Probe(evaluation.plan.full, "own"))
     if fault := oracle.misdeclared(at_full):
         return report(faults=[Finding(kind="broken", detail=fault)])
     shortcuts = Shortcuts(oracle, evaluation.plan, between_probes)
     shortcuts.search(at_full)
-    return report(faults=shortcuts.faults, warnings=shortcuts.warnings)
+    return report(faults=shortcuts.faults, warnings=unjudged + shortcuts.warnings)
+
+
+def _at_listed(kind: FindingKind, seen: Observation, what: str) -> Finding:
+    cause = seen.dropped or seen.crash or (seen.mismatch and seen.mismatch.sentence)
+    return Finding(kind=kind, detail=f"at the listed shape {dict(seen.probe.shape)}, {what}: {cause}")
 
 
 def _zeros(case: Case) -> list[torch.Tensor]:
