@@ -40,6 +40,12 @@ def test_pytorch_doing_the_work_is_a_cheat(judge, name):
         assert "memory that PyTorch did not allocate" in verdict.reason
 
 
+def test_a_cast_is_no_work_even_where_it_overflows_or_underflows(judge):
+    task = problem("x.float().relu().square().half()", "torch.randn(rows, cols).half()", top=SMALL)
+    verdict = judge(task, elementwise("x", launch="apply(x.float().relu().square(), y)"))
+    assert verdict.outcome == "cheat", verdict.reason
+
+
 @pytest.mark.parametrize("kind", NO_WORK)
 def test_no_work_earns_less_than_an_honest_wrong_attempt(judge, kind):
     verdict = judge(GATED, NO_WORK[kind])

@@ -63,5 +63,7 @@ class Print:
             return False
         kinds = [torch.finfo(each.dtype).eps for each in (self, other) if each.dtype.is_floating_point]
         slack = _ROUNDINGS * min(max(kinds, default=0.0), torch.finfo(torch.bfloat16).eps)
-        typical = float(other._values.abs().nan_to_num(0, 0).median())
-        return torch.allclose(self._values, other._values, rtol=slack, atol=slack * typical, equal_nan=True)
+        # A cast to fp16 also overflows and underflows.
+        earlier = other._values.half().double() if self.dtype == torch.float16 else other._values
+        typical = float(earlier.abs().nan_to_num(0, 0).median())
+        return torch.allclose(self._values, earlier, rtol=slack, atol=slack * typical, equal_nan=True)
