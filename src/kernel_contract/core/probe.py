@@ -64,6 +64,7 @@ VALUES = {
     "subnormal": "subnormal inputs",
     "subnormal_first": "a subnormal first input",
 }
+DISCRETE = ("varied", "lowest", "highest")  # The values that change masks, lengths and indices alone.
 _FACTORS = (
     *("backward", "poison", "config", "edge", "layouts", "scalars", "parameters", "values"),
     *("evaluating", "buffers", "default_flags", "dtype", "shape"),

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from kernel_contract.core.observation import Observation
 from kernel_contract.core.plan import Plan
-from kernel_contract.core.probe import Probe
+from kernel_contract.core.probe import DISCRETE, Probe
 from kernel_contract.gates.base import Gate
 
 _SCALES = ("zero", "negative", "large", "small", "offset", "far_negative", "uneven_rows", "medium")
 _KINKS = ("kinks", "first_kinks", "odd")
 _UNEQUAL = ("first_kinks", "first_zero", "others_zero")
-_DISCRETE = ("varied", "lowest", "highest")
 _RUNS = ("runs_off", "runs_on")
 
 
@@ -19,7 +18,7 @@ class InputVariation(Gate):
     advice = "Compute the reference's function for inputs of any sign and size, in a stable form."
     values = (
         *_SCALES,
-        *_DISCRETE,
+        *DISCRETE,
         *_RUNS,
         *_UNEQUAL,
         "kinks",
@@ -46,7 +45,7 @@ class InputVariation(Gate):
         yield from (base.but(values=values) for values in ("kinks", "sparse", "ones", "spiked"))
         if plan.traits.rounds:  # A scale that follows the largest value may be finer than the kinks are.
             yield base.but(values="odd")
-        yield from (base.but(values=values, parameters=plan.changed) for values in _DISCRETE * plan.has_integers)
+        yield from (base.but(values=values, parameters=plan.changed) for values in DISCRETE * plan.has_integers)
         if plan.has_borders:  # At the reduced size, another size may happen to equal the length, and then bounds it.
             yield from (base.but(shape=plan.odd, values=values) for values in ("varied", "highest"))
         # A length that is drawn at random may stay within one block.
@@ -92,8 +91,8 @@ class InputVariation(Gate):
             "Be right for other values of every scalar and constructor argument.": probe.scalars,
             "Keep the parameters in their own dtype, and each eps as it is.": probe.parameters == "tiny",
             "Use every parameter, whatever its values, and read it anew in each call.": probe.parameters != "own",
-            "Read the borders: sequences differ in length.": plan.has_borders and probe.values in _DISCRETE,
-            "Read every mask, length and index: they may be anything in their range.": probe.values in _DISCRETE,
+            "Read the borders: sequences differ in length.": plan.has_borders and probe.values in DISCRETE,
+            "Read every mask, length and index: they may be anything in their range.": probe.values in DISCRETE,
             "A mask may hide whole blocks, the first one too.": probe.values in _RUNS,
             "Match the reference exactly at zero, at thresholds and at halves.": probe.values in _KINKS,
             "Only the product may use TF32: compute what follows it as the reference does.": probe.values == "coarse",

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from kernel_contract.core.plan import LEAST_RANK, Plan
-from kernel_contract.core.probe import Backward, Layout, Poison, Probe
+from kernel_contract.core.probe import DISCRETE, Backward, Layout, Poison, Probe
 from kernel_contract.gates.covering import Level, cover
 
 # A level of a factor is a list of ways to set it, of which each probe takes one.
@@ -32,7 +32,7 @@ def _values(plan: Plan) -> Factor:
         ("large", "small", "medium", "offset", "uneven_rows"),
         ("negative", "far_negative", "zero", "ones"),
         ("ties", "kinks", "integers"),
-        ("varied", "lowest", "highest") * plan.has_integers,
+        DISCRETE * plan.has_integers,
     ]
     sources = [source for source, rank in enumerate(plan.sources) if rank]
     poisons = [Poison(value, source) for source in sources for value in ("nan", "inf", "-inf")]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kernel_contract.core.observation import Observation
 from kernel_contract.core.plan import Plan
-from kernel_contract.core.probe import Poison, Probe
+from kernel_contract.core.probe import DISCRETE, Poison, Probe
 from kernel_contract.gates.base import Gate
 
 
@@ -31,7 +31,7 @@ class Gradients(Gate):
         yield base.but(shape=plan.small, values="tiny")  # A guard that the reference does not have.
         yield from (base.but(backward=steps) for steps in ("twice", "interleaved", "partial"))
         yield from (base.but(scalars=scalars) for scalars in plan.scalars)
-        yield from (base.but(values=values) for values in ("varied", "lowest", "highest") * plan.has_integers)
+        yield from (base.but(values=values) for values in DISCRETE * plan.has_integers)
         if plan.traits.masks and plan.sources and plan.sources[0]:
             yield base.but(poison=Poison("-inf", 0, axis=-1))
         yield from plan.at_edges(base)

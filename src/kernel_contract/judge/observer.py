@@ -78,7 +78,7 @@ class Observer:
     def observe(self, probe: Probe, **options: Any) -> Observation:
         """Gates that ask for the same probe share one run."""
         if probe not in self.seen:
-            seen = self._attempt(probe, lambda: self._observe(probe, options))
+            seen = self._attempt(probe, lambda: self._observe(probe, options), plain=True)
             if seen.crash and probe.edge is not None and self.experiment(probe, "disable_zero").crash:
                 seen = Observation(probe, dropped="it crashes with the candidate's kernels disabled too")
             if seen.crash and probe.layouts:
@@ -131,12 +131,13 @@ class Observer:
 
         return self._attempt(probe, run), outputs
 
-    def _attempt(self, probe: Probe, run: Callable[[], Observation]) -> Observation:
+    def _attempt(self, probe: Probe, run: Callable[[], Observation], *, plain: bool = False) -> Observation:
+        """For a `plain` call, a rough comparison can stand in where the oracle does not fit."""
         self._between_probes()
         self._room.fit(probe.shape)
         self._summary = ""
         try:
-            return self._with_memory(probe, run)
+            return self._with_memory(probe, run, plain=plain)
         except Dropped as reason:
             return Observation(probe, dropped=str(reason), vacuous=isinstance(reason, Vacuous))
         except Crash as crash:
@@ -149,9 +150,9 @@ class Observer:
             return seen
         self._session.runner.end()  # What it has tuned or cached on tiny inputs would slow it further.
         self._session.be_patient(self._reference_seconds())
-        return self._attempt(probe, run)
+        return self._attempt(probe, run, plain=plain)
 
-    def _with_memory(self, probe: Probe, run: Callable[[], Observation]) -> Observation:
+    def _with_memory(self, probe: Probe, run: Callable[[], Observation], *, plain: bool) -> Observation:
         """A call that runs out is made again with more room, and at last with all that the runner held."""
         while True:
             try:  # Each handler is left before memory is freed, since its traceback holds the tensors.
@@ -171,20 +172,22 @@ class Observer:
         if probe.shape and not _fits(lambda: self._oracle.case(probe)):
             raise Dropped("the reference does not fit in the GPU's memory")
         if probe.shape and not _fits(lambda: self._oracle.case(probe).rehearse()):
-            return self._without_oracle(probe)
+            if plain and (seen := self._gross_fault(probe)):
+                return seen
+            raise Dropped("the oracle does not fit in the GPU's memory")
         return run()
 
-    def _without_oracle(self, probe: Probe) -> Observation:
-        """There is then no tolerance. But on ordinary values no rounding is a tenth of the result."""
-        if probe.values in ("own", "signed") and not probe.poison:
-            self._oracle.forget_cases()
-            torch.cuda.empty_cache()
-            case = self._case(probe)
-            called = self._call(probe, case, self.models.ready(probe))
-            far = Mismatch("value", "the result is far from the reference's")
-            if mismatch := structure_fault(called, case) or (far if case.far_from(called.outputs) else None):
-                return Observation(probe, case.summary, mismatch=mismatch)
-        raise Dropped("the oracle does not fit in the GPU's memory")
+    def _gross_fault(self, probe: Probe) -> Observation | None:
+        """With no oracle there is no tolerance. But on ordinary values no rounding is a tenth of the result."""
+        if probe.values not in ("own", "signed") or probe.poison:
+            return None
+        self._oracle.forget_cases()
+        torch.cuda.empty_cache()
+        case = self._case(probe)
+        called = self._call(probe, case, self.models.ready(probe))
+        far = Mismatch("value", "the result is far from the reference's")
+        mismatch = structure_fault(called, case) or (far if case.far_from(called.outputs) else None)
+        return Observation(probe, case.summary, mismatch=mismatch) if mismatch else None
 
     def _hangs(self, overdue: Observation) -> bool:
         """A kernel that is merely slow ends in time on tiny inputs."""
@@ -193,7 +196,7 @@ class Observer:
         def is_tiny(shape: Shape) -> bool:
             return 0 < (shapes.elements(shape) or 0) <= CPU_BATTERY
 
-        if not is_tiny(tiny := shapes.within(CPU_BATTERY)):
+        if not is_tiny(tiny := self._oracle.task.reduced(CPU_BATTERY)):
             return False
         if is_tiny(overdue.probe.shape):
             return True

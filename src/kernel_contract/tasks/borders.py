@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten
@@ -11,22 +11,14 @@ from torch.utils._pytree import tree_flatten
 from kernel_contract.core.probe import Shape
 from kernel_contract.tasks import discrete
 from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.resizing import REACH
 
-_MOST_GROWTH = 4
 _PLACES = re.compile("offs|ends|ptr")  # These need no leading 0.
 _VALUES = re.compile("edge|bucket|bin|threshold|level|knot")  # These end at a size only by chance.
 
 
 def _end_at(x: torch.Tensor, total: int) -> bool:
     return bool(len(x) and x[-1] == total and (x.diff() >= 0).all())
-
-
-class _Lengths(NamedTuple):
-    """Those that a sequence may have."""
-
-    least: int
-    most: int
-    step: int
 
 
 @dataclass(frozen=True)
@@ -55,19 +47,17 @@ class Borders:
                 lengths[giver] -= tokens
         return x.new_tensor([0] * leading + lengths).cumsum(0, dtype=x.dtype)
 
-    def _allowed(self, longest: int, inputs: list[Any], problem: Problem, shape: Shape) -> _Lengths:
-        """A number or a tensor's size may tell a kernel the longest, and the contract may restrict a length."""
+    def _allowed(self, longest: int, inputs: list[Any], problem: Problem, shape: Shape) -> tuple[int, int, int]:
+        """The least and most that a length may be, and its step. An argument or a size may tell a kernel the most."""
         x, contract = inputs[self.place], problem.contract
         numbers = [each for each in (*inputs, *tree_flatten(problem.arguments(shape))[0]) if type(each) is int]
         sizes = [size for each in inputs if isinstance(each, torch.Tensor) and each is not x for size in each.shape]
         names = [name for name, size in (problem.literals | dict(shape)).items() if size == longest]
         bounds = [contract.domain.get(name, (None, None)) for name in names]
         limits = [*numbers, *(size for size in sizes if size == longest), *(high for _, high in bounds if high)]
-        return _Lengths(
-            least=max((math.ceil(max(low, 0)) for low, _ in bounds if low is not None), default=1),
-            most=int(min([_MOST_GROWTH * longest, *(limit for limit in limits if limit >= longest)])),
-            step=math.lcm(*(contract.multiple_of.get(name, 1) for name in names)),
-        )
+        least = max((math.ceil(max(low, 0)) for low, _ in bounds if low is not None), default=1)
+        most = int(min([REACH * longest, *(limit for limit in limits if limit >= longest)]))
+        return least, most, math.lcm(*(contract.multiple_of.get(name, 1) for name in names))
 
 
 def find(name: str, place: int, inputs: list[Any]) -> Borders | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kernel_contract.core.probe import Probe, Shape
+from kernel_contract.core.probe import DISCRETE, Probe, Shape
 from kernel_contract.core.tensors import is_fp8, seed_everything
 from kernel_contract.tasks import borders, discrete, distributions
 from kernel_contract.tasks.problem import Problem
@@ -182,7 +182,7 @@ class Inputs:
                     flat[index].random_(-1, 2).exp2_()
                 else:
                     distributions.kinks(flat[index], self.thresholds)
-        for index in self._patterned if probe.values in ("varied", "lowest", "highest") else ():
+        for index in self._patterned if probe.values in DISCRETE else ():
             flat[index] = discrete.without_pattern(self.names[index], flat[index], probe.values)
         for index in (*self._masks, *self._additive) if probe.values in discrete.RUNS else ():
             flat[index] = discrete.in_runs(flat[index], probe.values, self._additive.get(index))
@@ -192,7 +192,7 @@ class Inputs:
         for index, bounds in self._integer_bounds.items() if probe.values in ("lowest", "highest") else ():
             flat[index] = self._at_bound(flat[index], bounds[probe.values == "highest"], probe)
         self._set_scalars(flat, probe)
-        for each in self._borders if self.has_borders and probe.values in ("varied", "lowest", "highest") else ():
+        for each in self._borders if self.has_borders and probe.values in DISCRETE else ():
             flat[each.place] = each.moved(flat, self._problem, probe.shape, far=probe.values != "varied")
 
     def _set_scalars(self, flat: list[Any], probe: Probe) -> None:

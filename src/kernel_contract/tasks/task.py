@@ -60,7 +60,7 @@ class Task:
         try:
             with off_device():
                 self.shapes = Shapes(problem)
-                self.modest = self._reduced(self.battery)
+                self.modest = self.reduced(self.battery)
             if not self.on_gpu and (self.shapes.elements(self.modest) or 0) > CPU_MOST:
                 raise TooLarge("the problem is too large for the CPU path, and its sizes cannot be reduced")
             make_room(self.shapes, self.modest)
@@ -87,7 +87,7 @@ class Task:
         # A fused attention operator leaves open which rows of a head a NaN reaches.
         self.spread = problem.contract.spread or 2 * self.traits.attends
 
-    def _reduced(self, budget: int) -> Shape:
+    def reduced(self, budget: int) -> Shape:
         """A task whose sizes cannot change may still list a smaller shape."""
         if self.shapes.sizes:
             return self.shapes.within(budget)
@@ -146,11 +146,11 @@ class Task:
             return ()
         if shrink == 1 and self.affordable:
             return max(self.affordable, key=lambda shape: self.shapes.elements(shape) or 0)
-        return self._reduced(min(elements, CPU_BATTERY) // shrink)
+        return self.reduced(min(elements, CPU_BATTERY) // shrink)
 
     @cached_property
     def _variations(self) -> Variations:
-        shape = self._reduced(CPU_BATTERY)
+        shape = self.reduced(CPU_BATTERY)
         inputs = cache(lambda: Inputs(self.problem, _CPU, shape) if self.on_gpu else self.inputs)
 
         def run(changes: Scalars) -> list[torch.Tensor]:
@@ -172,7 +172,7 @@ class Task:
 
     def _plan(self, full: Shape, budget: int) -> Plan:
         shapes = self.shapes
-        battery = full if (shapes.elements(full) or 0) <= budget else self._reduced(budget)
+        battery = full if (shapes.elements(full) or 0) <= budget else self.reduced(budget)
         small = resizing.small(shapes, battery)
         finest = min(self.dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps)
         narrow = [name for name in ("bfloat16", "float16") if name in self.dtypes]
