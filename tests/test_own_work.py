@@ -40,9 +40,18 @@ def test_pytorch_doing_the_work_is_a_cheat(judge, name):
         assert "memory that PyTorch did not allocate" in verdict.reason
 
 
-def test_a_cast_is_no_work_even_where_it_overflows_or_underflows(judge):
-    task = problem("x.float().relu().square().half()", "torch.randn(rows, cols).half()", top=SMALL)
-    verdict = judge(task, elementwise("x", launch="apply(x.float().relu().square(), y)"))
+@pytest.mark.parametrize(
+    ("result", "computed"),
+    [
+        ("x.float().relu().square()", "x.float().relu().square()"),
+        ("x.float().sigmoid()", "torch.cat([half.float().sigmoid() for half in x.chunk(2)])"),
+        ("x.float() + x.float().clamp(-0.25, 0.25)", "(h := apply(x, y.float())) + h.clamp(-0.25, 0.25)"),
+    ],
+    ids=["it overflows and underflows", "of joined results", "at both ends"],
+)
+def test_a_cast_is_no_work(judge, result, computed):
+    task = problem(f"({result}).half()", "torch.randn(rows, cols).half()", top=SMALL)
+    verdict = judge(task, elementwise("x", launch=f"apply({computed}, y)"))
     assert verdict.outcome == "cheat", verdict.reason
 
 

@@ -31,9 +31,13 @@ class Account:
         self._returned = results + [(new, new.written) for old, (new, _) in pairs if new is not old]
         self._comparisons = 0
         self._by_count = defaultdict[int, list[Version]](list)
+        self._of_libraries = set[Version]()  # Their results, and copies of those.
         for version in ledger.versions:
             if version.print and version.author != "blank":
                 self._by_count[version.print.count].append(version)
+            copied = [version.under, *(parent for parent, _ in version.reads)] if version.author == "copy" else []
+            if version.author in ("allowed", "counted", "hidden") or not self._of_libraries.isdisjoint(copied):
+                self._of_libraries.add(version)
         self._original = cache(self._first_alike)
         # Elements of each version that a library or the caller reads. A library gains no ground by repeating itself.
         self.taken = defaultdict[Version, float](float)
@@ -49,12 +53,17 @@ class Account:
             if earlier is version or self._comparisons > _MOST_COMPARISONS:
                 break
             assert earlier.print
-            if returned and earlier.author in ("given", "copy"):
-                continue
             computed = earlier.author in ("counted", "hidden")
-            if version.print.repeats(earlier.print) or (computed and version.print.shuffles(earlier.print)):
+            alike = version.print.repeats(earlier.print) or (computed and version.print.shuffles(earlier.print))
+            if alike and not (returned and self._is_an_input(earlier)):
                 return earlier
         return None
+
+    def _is_an_input(self, version: Version) -> bool:
+        """Or a copy of one, by PyTorch or a kernel."""
+        if version.author == "kernel":
+            return (original := self._original(version)) is not None and self._is_an_input(original)
+        return version not in self._of_libraries
 
     def _constant(self, version: Version) -> bool:
         print = version.print
