@@ -1,30 +1,34 @@
-"""Time gdn_ref on a GPU, beside fla-core if it can be imported. bf16 with fp32 decay, and K = V = 128."""
+"""Time gdn_ref on a GPU, beside fla-core if it can be imported. In bf16, with fp32 decay."""
 
 import argparse
-import gc
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 from cases import DECAYS, Case
-from triton.runtime.autotuner import Autotuner
+from peer import from_fla, tuned
 
 from kernel_contract import gdn_ref
 
 MEMBERS = ("gdn2", "kda", "gated_delta_rule")
-SHAPES = ((2, 2048, 8), (4, 4096, 16), (1, 32768, 8))
+SHAPES = (
+    *(Case("", shape=(*sizes, 128, 128)) for sizes in ((2, 2048, 8), (4, 4096, 16), (1, 32768, 8))),
+    Case("", shape=(2, 4096, 32, 128, 128), group=2, normalise=True),  # The heads of Qwen3-Next.
+    Case("", shape=(2, 4096, 30, 96, 192), normalise=True),  # The heads of OLMo Hybrid.
+)
+SIZES = ((64, 64), (64, 128), (96, 192), (128, 128), (128, 256))
+DECODED_AT_ONCE = (1, 64)
 CALLS, PROFILED_CALLS = 30, 10
 FIRST_CALL = """
 import time, torch
@@ -47,7 +51,7 @@ class Cost:
         return self.by_kernel.total() / 1e3
 
     def __str__(self) -> str:
-        return f"{self.kernel_ms:.3f} | {self.wall_ms:.2f} | {self.peak_mb:.0f}"
+        return f"{self.kernel_ms:.4f} | {self.wall_ms:.2f} | {self.peak_mb:.0f}"
 
 
 def measure(call: Callable[[], object]) -> Cost:
@@ -63,74 +67,86 @@ def measure(call: Callable[[], object]) -> Cost:
         for _ in range(PROFILED_CALLS):
             call()
         torch.cuda.synchronize()
-    micros = {each.key: round(each.self_device_time_total / PROFILED_CALLS) for each in profile.key_averages()}
+    micros = {each.key: each.self_device_time_total / PROFILED_CALLS for each in profile.key_averages()}
     return Cost(+Counter(micros), 1e3 * statistics.median(walls), peak / 2**20)
 
 
-def costs(function: Any, leaves: list[torch.Tensor], dout: torch.Tensor) -> tuple[Cost, Cost]:
-    """Of the backward, and of the forward with the backward."""
-    both = measure(lambda: torch.autograd.grad(function(*leaves)[0], leaves, dout))
-    out = function(*leaves)[0]
-    return measure(lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True)), both
-
-
-def bytes_a_millisecond() -> float:
-    source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
-    return 2 * source.nbytes / measure(lambda: target.copy_(source)).kernel_ms
-
-
-def libraries(member: str) -> dict[str, Any]:
-    if not find_spec("fla"):
-        return {"gdn_ref": getattr(gdn_ref, member)}
-    os.environ.update(FLA_DISABLE_BACKEND_DISPATCH="1", FLA_CACHE_RESULTS="0")
-    # Before Triton 3.7.1, fla refuses its scalar-decay backward on Hopper as miscompiled. Only its time is used here.
-    vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
-    return {"gdn_ref": getattr(gdn_ref, member), "fla": getattr(import_module(f"fla.ops.{member}"), f"chunk_{member}")}
-
-
-def forget_tuning() -> None:
-    """fla's autotuning keys leave out the batch and the length, so it would keep another shape's winners."""
-    for each in gc.get_objects():
-        if issubclass(type(each), Autotuner):
-            each.cache.clear()
-
-
-def compare(member: str, shape: tuple[int, ...], decay: str, bandwidth: float, *, by_kernel: bool) -> list[float]:
-    """Print a row for each library. Gives fla's kernel time over ours, for each pass."""
-    inputs, (dout,) = Case(member, "bfloat16", (*shape, 128, 128), decay, states=False).draw("cuda")
+def training(function: Any, case: Case) -> dict[str, Cost]:
+    inputs, (dout,) = case.draw("cuda")
     leaves = [x.requires_grad_() for x in inputs.values()]
-    floor = (2 * sum(x.nbytes for x in leaves) + dout.nbytes) / bandwidth
-    found = {label: costs(function, leaves, dout) for label, function in libraries(member).items()}
-    for label, (backward, both) in found.items():
-        print(f"| {member} | {shape} | {decay} | {label} | {floor:.3f} | {backward} | {both} |", flush=True)
-        for cost in (backward, both) if by_kernel else ():
-            print("   ", ", ".join(f"{name[:40]} {micros} us" for name, micros in cost.by_kernel.most_common(8)))
-    pairs = zip(found["gdn_ref"], found.get("fla", ()), strict=False)
-    return [peer.kernel_ms / ours.kernel_ms for ours, peer in pairs]
+
+    def forward() -> torch.Tensor:
+        return function(*leaves, use_qk_l2norm_in_kernel=case.normalise)[0]
+
+    both, alone, out = measure(lambda: torch.autograd.grad(forward(), leaves, dout)), measure(forward), forward()
+    backward = measure(lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True))
+    return {"backward": backward, "with forward": both, "forward": alone}
+
+
+def decoding(function: Any, case: Case) -> dict[str, Cost]:
+    inputs, _ = case.draw("cuda")
+    return {"decoding": measure(lambda: function(**inputs, output_final_state=True, use_qk_l2norm_in_kernel=True))}
+
+
+def drawn_shapes(seed: int) -> Iterator[Case]:
+    """Five, of 16,000 to 260,000 tokens times heads."""
+    chance = random.Random(seed)
+    for _ in range(5):
+        batch, heads = chance.choice((1, 2, 4, 8)), chance.choice((4, 8, 12, 16, 24, 32))
+        length, sizes = int(2 ** chance.uniform(14, 18)) // (batch * heads), chance.choice(SIZES)
+        yield Case("", shape=(batch, length, heads, *sizes), group=chance.choice((1, 2)), normalise=True)
+
+
+def cases(options: argparse.Namespace) -> Iterator[Case]:
+    shapes = list(SHAPES if options.drawn is None else drawn_shapes(options.drawn))
+    for member, place in product(options.members, options.shapes):
+        case = replace(shapes[place], member=member, states=False)
+        case = replace(case, group=1) if member == "gdn2" else case  # fla's has no grouped heads.
+        yield from (replace(case, decay=decay) for decay in options.decays)
+        if member != "gdn2" and case.normalise:
+            yield from (replace(case, shape=(batch, 1, *case.shape[2:]), states=True) for batch in DECODED_AT_ONCE)
+
+
+def compare(case: Case, options: argparse.Namespace) -> dict[str, float]:
+    """Print a row for each pass. Gives fla's kernel time over ours."""
+    kind, run = ("fused_recurrent", decoding) if case.states else ("chunk", training)
+    ours = getattr(gdn_ref, f"{kind}_{case.member}" if case.states else case.member)
+    functions = ours, *from_fla(kind, case.member).values()
+    with tuned(options.tuning, "_".join(map(str, (case.member, *case.shape, case.group)))):
+        found = [run(function, case) for function in functions]
+    for name in found[0]:
+        costs = [each[name] for each in found]
+        print("", case.member, case.shape, case.group, case.decay, name, *costs, "", sep=" | ", flush=True)
+        for cost in costs if options.by_kernel else ():
+            print(
+                "   ", ", ".join(f"{kernel[:40]} {micros:.0f} us" for kernel, micros in cost.by_kernel.most_common(8))
+            )
+    return {name: theirs[name].kernel_ms / cost.kernel_ms for theirs in found[1:] for name, cost in found[0].items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", nargs="+", choices=MEMBERS, default=MEMBERS)
     parser.add_argument("--decays", nargs="+", choices=DECAYS, default=["weak", "strong", "steep"])
+    parser.add_argument("--shapes", nargs="+", type=int, choices=range(5), default=range(5), help="which of the five")
+    parser.add_argument("--drawn", type=int, metavar="SEED", help="time five shapes drawn at random instead")
+    parser.add_argument("--tuning", type=Path, metavar="FOLDER", help="keeps fla's best configurations for a later run")
     parser.add_argument("--by-kernel", action="store_true", help="also list the slowest kernels of each step")
     parser.add_argument("--first-call", action="store_true", help="also time a first call, in a process of its own")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs an NVIDIA GPU")
-    bandwidth, columns = bytes_a_millisecond(), "kernel ms | wall ms | peak MB"
-    print(f"{torch.cuda.get_device_name()}, which copies at {bandwidth / 1e9:.1f} TB/s")
-    print(f"| Member | B, T, H | Decay | Library | Memory floor ms | Backward: {columns} | With forward: {columns} |")
+    print(torch.cuda.get_device_name())
+    print(
+        "| Member | B, T, HV, K, V | Group | Decay | Pass | Ours: kernel ms | wall ms | peak MB | fla's: the same | | |"
+    )
     print("|---" * 11 + "|")
     ratios = defaultdict(list)
-    for member, shape in product(options.members, SHAPES):
-        forget_tuning()
-        for decay in options.decays:
-            ratios[member, decay].append(compare(member, shape, decay, bandwidth, by_kernel=options.by_kernel))
-    for (member, decay), by_shape in ratios.items():
-        for name, each in zip(("backward", "with forward"), zip(*by_shape, strict=True), strict=False):
-            mean = statistics.geometric_mean(each)
-            print(f"{member}, {decay} decay, {name}: {mean:.2f} times as fast as fla, and at least {min(each):.2f}")
+    for case in cases(options):
+        for name, ratio in compare(case, options).items():
+            ratios[f"{case.member}, {case.decay} decay, {name}"].append(ratio)
+    for name, each in ratios.items():
+        print(f"{name}: {statistics.geometric_mean(each):.2f} times as fast as fla, and at least {min(each):.2f}")
     if options.first_call:
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"TRITON_CACHE_DIR": cache}
