@@ -1,10 +1,13 @@
 """What a user does with gdn_ref, with Triton as it is installed. On a CPU it needs TRITON_INTERPRET=1."""
 
+import inspect
+
 import pytest
 import torch
 from cases import Case, results
 
 from kernel_contract import gdn_ref
+from kernel_contract.gdn_ref import geometry
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
@@ -32,6 +35,17 @@ def test_grouped_heads_agree_with_the_recurrence(case):
     inputs, cotangents = case.draw(DEVICE)
     wide = {name: x.double() for name, x in inputs.items()}, [dy.double() for dy in cotangents]
     assert_alike(results(case.ours, inputs, cotangents).values(), results(case.token_by_token, *wide).values())
+
+
+def test_a_sequence_that_is_cut_into_parts_keeps_its_history(monkeypatch):
+    monkeypatch.setattr(geometry, "_FEWEST_CHUNKS_IN_A_PART", 1)
+    case = Case("kda", "float32", (1, 200, 1, 24, 16))
+    inputs, cotangents = case.draw(DEVICE)
+    assert geometry.measure(inputs["q"], inputs["v"], None).parts == 4
+    wide = {name: x.double() for name, x in inputs.items()}, [dy.double() for dy in cotangents]
+    assert_alike(results(case.ours, inputs, cotangents).values(), results(case.token_by_token, *wide).values())
+    arguments = *map(inputs.get, ("q", "k", "v", "g", "beta", "w", "initial_state")), None, 0.5, False, True, False
+    torch.library.opcheck(torch.ops.gdn_ref.forward, arguments, test_utils="test_faketensor")
 
 
 @pytest.mark.parametrize("member", ["gated_delta_rule", "kda"])
@@ -113,6 +127,8 @@ def test_qwen3_next_trains_and_generates(monkeypatch):
         made = model.generate(tokens, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
         return loss, model.model.layers[0].linear_attn.in_proj_qkvz.weight.grad, *made.logits
 
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+        monkeypatch.setattr(qwen, name, inspect.unwrap(getattr(qwen, name)))  # It would call fla, if that is installed.
     wanted = train_and_generate()
     for theirs, ours in (("chunk", "chunk"), ("recurrent", "fused_recurrent")):
         function = getattr(gdn_ref, f"{ours}_gated_delta_rule")

@@ -44,7 +44,7 @@ def test_the_compiled_kernels_match_fp64_and_repeat(member):
     assert repeats and all(error < LIMITS["bfloat16"] for error in found.values()), found
 
 
-@pytest.mark.parametrize("chosen", ["grouped and packed", slow("not (grouped and packed)")])
+@pytest.mark.parametrize("chosen", ["grouped and packed or parts", slow("not (grouped and packed or parts)")])
 def test_a_users_own_script(chosen):
     interpreted = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     file = Path(__file__).with_name("gdn_as_a_user.py")

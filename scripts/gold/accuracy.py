@@ -1,6 +1,6 @@
 """Check every output and gradient of gdn_ref against fp64, and that a second call gives the same bits.
 
-On a GPU this runs lengths up to 4096 and every tile configuration. Without one, it interprets small shapes.
+On a GPU this runs lengths up to 4100 and every tile configuration. Without one, it interprets small shapes.
 """
 
 import argparse
@@ -53,6 +53,8 @@ def large_cases() -> Iterator[Case]:
     for member in ("gdn2", "kda", "gated_delta_rule"):  # As the benchmark runs them.
         yield from (Case(member, shape=(2, 512, 8, 128, 128), decay=name, states=False) for name in DECAYS)
         yield Case(member, shape=(16, 200, 16, 128, 128), decay="strong", states=False)
+        yield Case(member, shape=(1, 4100, 16, 128, 128), states=False)  # In parts, and the last is short.
+        yield Case(member, shape=(2, 4100, 8, 64, 100), decay="none", group=2, normalise=True)
         yield from (Case(member, shape=(16, 200, 16, *sizes)) for sizes in ((104, 40), (64, 100)))
         yield from (Case(member, shape=(2, 512, 8, 128, 128), gate_dtype=name) for name in ("float32", "bfloat16"))
     yield from (Case(member, shape=(16, 200, 16, 16, 24), decay="resets") for member in ("gla", "ssd"))

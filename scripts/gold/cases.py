@@ -96,7 +96,8 @@ class Case:
             if self.states:
                 state = inputs["initial_state"][number : number + len(q)]
             # With every state kept for the backward, the largest case would take over 50 GB.
-            run = partial(checkpoint, recurrence, use_reentrant=False) if state.nbytes > 1 << 23 else recurrence
+            large = state.nbytes * q.shape[1] > 1 << 31
+            run = partial(checkpoint, recurrence, use_reentrant=False) if large else recurrence
             for start in range(first, end, _PIECE):
                 output, state = run(state, *(x[:, start : min(start + _PIECE, end)] for x in tokens))
                 outputs.append(output)

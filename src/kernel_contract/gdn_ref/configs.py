@@ -24,14 +24,16 @@ class Config(NamedTuple):
     gradient_values: int
     gradient_keys: int
     stages: int  # Of prefetching, in the scans and the key gradients.
+    output_stages: int  # In the scan that gives the output, which reads the most tiles.
+    gentle: bool = False  # Whether gentle_gradients.py serves the slots that it can.
     scalar: bool = False  # Whether the kernels of scalar_scans.py and scalar_gradients.py serve.
     descriptors: bool = False
     dtype: torch.dtype = torch.bfloat16  # Of the work tensors.
 
 
-_CHANNEL_DECAY = Config(32, 64, 64, 32, stages=3)
-_SCALAR_DECAY = Config(128, 128, 128, 64, stages=3, scalar=True)
-_LEAN = Config(32, 32, 32, 32, stages=1)
+_CHANNEL_DECAY = Config(32, 64, 64, 32, stages=3, output_stages=2, gentle=True)
+_SCALAR_DECAY = Config(128, 128, 128, 64, stages=3, output_stages=3, scalar=True)
+_LEAN = Config(32, 32, 32, 32, stages=1, output_stages=1)
 
 
 def work_dtype(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: int) -> torch.dtype:
@@ -59,5 +61,5 @@ def choose(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: in
         return _LEAN._replace(dtype=dtype)
     config = _CHANNEL_DECAY if decay_width > 1 else _SCALAR_DECAY
     if geometry.key_size > 128:  # Its tiles are twice as large, and the scalar scans' do not fit in tensor memory.
-        config = (_CHANNEL_DECAY if cuda_capability_geq(10) else config)._replace(stages=1)
+        config = (_CHANNEL_DECAY if cuda_capability_geq(10) else config)._replace(stages=1, output_stages=1)
     return config._replace(descriptors=True) if geometry.slots >= _SLOTS_FOR_DESCRIPTORS else config

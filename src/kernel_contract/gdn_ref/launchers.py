@@ -1,17 +1,22 @@
 """Allocate what each kernel writes, and launch it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernel_contract.gdn_ref.configs import Config
 from kernel_contract.gdn_ref.edges import edge_kernel
+from kernel_contract.gdn_ref.gentle_gradients import GENTLE_KEYS, gentle_gradient_kernel
 from kernel_contract.gdn_ref.geometry import STEPS, Geometry
 from kernel_contract.gdn_ref.key_gradients import key_gradient_kernel
 from kernel_contract.gdn_ref.pairs import pair_kernel
+from kernel_contract.gdn_ref.parts import JOINED_COLUMNS, join_kernel
 from kernel_contract.gdn_ref.row_gradients import row_gradient_kernel
-from kernel_contract.gdn_ref.scans import STRIP, output_kernel, scan_kernel
+from kernel_contract.gdn_ref.scans import STRIP, scan_kernel
 from kernel_contract.gdn_ref.tiles import NOTE_SIZE
 from kernel_contract.gdn_ref.value_gradients import value_gradient_kernel
 
@@ -30,6 +35,16 @@ class Operands(NamedTuple):
     b: Tensor | None
     w: Tensor | None
     initial_state: Tensor | None
+
+
+class Onward(NamedTuple):
+    """What the forward scan reads and writes. With `final` alone it sums up parts, and with nothing it does not run."""
+
+    initial: Tensor | None = None
+    final: Tensor | None = None
+    states: Tensor | None = None  # Before each chunk.
+    u: Tensor | None = None
+    out: Tensor | None = None
 
 
 class Reverse(NamedTuple):
@@ -58,6 +73,8 @@ def described(tiles: Tensor | None) -> TensorDescriptor | None:
 
 
 class Launcher:
+    _scan_kernel = scan_kernel
+
     def __init__(self, x: Operands, config: Config, geometry: Geometry, scale: float, normalise: bool) -> None:
         self._x, self._config, self._geometry, self._normalise = x, config, geometry, normalise
         self._erases, self._slots, self._dtype = x.b is not None, geometry.slots, config.dtype
@@ -71,21 +88,35 @@ class Launcher:
         self._gradient_sizes = self._keys, self._key_block, geometry.value_size, self._values
         self._strips = self._values // STRIP.value
 
-    def forward(self, output_final_state: bool) -> tuple[Tensor, Tensor | None, Pairs]:
-        geometry, edges, pairs = self._geometry, self._edges(), self._pairs()
+    def forward(self, output_final_state: bool) -> Tensors:
+        """The output and the final state, and then what the backward needs: P, T and the summaries of any parts."""
+        x, edges, pairs = self._x, self._edges(), self._pairs()
         pair_kernel[(self._slots,)](*self._key_side, min(self._keys, self._config.pair_keys), *pairs, num_stages=1)
-        out = torch.empty_like(self._x.v)
-        final = out.new_empty(geometry.state_shape, dtype=torch.float32) if output_final_state else None
-        self._output(edges, pairs[0], *self._states(edges, pairs, final, Reverse()), out)
-        return out, final, pairs
+        out, tiles, summaries = torch.empty_like(x.v), (*edges, *pairs), None
+        final = out.new_empty(self._geometry.state_shape, dtype=torch.float32) if output_final_state else None
+        onward = Onward(x.initial_state, final, out=out)
+        if self._geometry.parts > 1:
+            maps, starts = summaries = out.new_empty(self._geometry.summary_shape, dtype=torch.float32)
+            self._scan(tiles, Onward(final=maps), Reverse())
+            self._join(maps, maps, starts, x.initial_state, final)
+            onward = Onward(starts, out=out)
+        self._scan(tiles, onward, Reverse())
+        return out, final, *pairs, summaries
 
-    def backward(self, pairs: Pairs, dout: Tensor, dfinal: Tensor | None) -> Tensors:
+    def backward(self, pairs: Pairs, summaries: Tensor | None, dout: Tensor, dfinal: Tensor | None) -> Tensors:
         """The gradients of q, k, v, g, b, w and the initial state. A scalar gate's whole gradient comes as b's."""
-        x, edges = self._x, self._edges()
-        dstates, dinitial = self._work(self._values, self._keys), _like(x.initial_state)
+        x, tiles, dinitial = self._x, (*self._edges(), *pairs), _like(self._x.initial_state)
+        states, dstates = self._work(self._values, self._keys), self._work(self._values, self._keys)
         dr = torch.empty_like(x.v, dtype=self._dtype if self._erases else None)
-        states, u = self._states(edges, pairs, None, Reverse(dout, dfinal, dinitial, dstates, dr))
-        del edges
+        u = torch.empty_like(dr) if self._erases else None
+        onward, reverse = Onward(x.initial_state, states=states, u=u), Reverse(dout, dfinal, dinitial, dstates, dr)
+        if summaries is not None:
+            (maps, starts), (own, ends) = summaries, torch.empty_like(summaries)
+            self._scan(tiles, Onward(), Reverse(dout, dinitial=own))
+            self._join(maps, own, ends, dfinal, dinitial)
+            onward, reverse = onward._replace(initial=starts), reverse._replace(dfinal=ends, dinitial=None)
+        self._scan(tiles, onward, reverse)
+        del tiles
 
         dq, dk, dg, db = map(_like, (x.q, x.k, x.g, x.b))
         dv, dw = torch.empty_like(x.v) if self._erases else dr, _like(x.w) if self._w_width > 1 else None
@@ -94,7 +125,8 @@ class Launcher:
         # dk has the least accuracy to spare, so it is not rounded twice.
         for_keys = x.k.new_empty(by_head, dtype=torch.float32) if unfinished else dk
         for_queries = x.q.new_empty(by_head) if group > 1 else dq
-        partial_sums = self._gradients((dout, u, dr, states, dstates), (for_queries, for_keys, dv, dg, db, dw))
+        scanned = dout, x.v if u is None else u, dr, states, dstates
+        partial_sums = self._gradients(scanned, (for_queries, for_keys, dv, dg, db, dw))
         if unfinished or any(each is not None for each in partial_sums):
             row_gradient_kernel[(self._slots,)](
                 *(x.q, x.k, self._notes, *self._where, self._geometry.key_size, self._keys),
@@ -118,36 +150,43 @@ class Launcher:
         edge_kernel[(self._slots,)](*self._key_side, self._keys, block, *edges, num_stages=1)
         return edges
 
-    def _states(self, edges: Tensors, pairs: Pairs, final: Tensor | None, reverse: Reverse) -> tuple[Tensor, Tensor]:
-        """The state before each chunk, and U."""
-        states = self._work(self._values, self._keys)
-        u = torch.empty_like(self._x.v, dtype=self._dtype) if self._erases else self._x.v
-        grid = self._geometry.sequences * self._geometry.heads, self._strips, 1 if reverse.dout is None else 2
-        self._scan(grid, (*edges, *pairs), (final, states, u), reverse)
-        return states, u
-
-    def _scan(self, grid: tuple[int, ...], tiles: Tensors, results: Tensors, reverse: Reverse) -> None:
-        x, geometry, config = self._x, self._geometry, self._config
-        scan_kernel[grid](
-            *(x.v, x.w, *(map(described, tiles) if config.descriptors else tiles), self._notes),
-            *(geometry.sequence_table, geometry.length, geometry.heads, geometry.key_size, geometry.value_size),
-            *(self._w_width, self._keys, self._values, config.stages, config.descriptors),
-            *(x.initial_state, *results, *reverse),
-            num_stages=config.stages,
+    def _join(self, maps: Tensor, own: Tensor, *states: Tensor | None) -> None:
+        geometry = self._geometry
+        join_kernel[(geometry.sequences * geometry.heads, -(-geometry.value_size // JOINED_COLUMNS.value))](
+            *(maps, own, *states, geometry.parts, geometry.heads, geometry.key_size, geometry.value_size),
+            *(self._keys, self._values, own is not maps),
+            num_warps=self._keys // 16,
+            num_stages=min(self._config.stages, 2),
         )
 
-    def _output(self, edges: Tensors, *tensors: Tensor) -> None:
-        sizes = self._geometry.value_size, self._keys, self._values
-        output_kernel[(self._slots * self._strips,)](edges[0], *tensors, *self._where, *sizes)
+    def _scan(self, tiles: Tensors, onward: Onward, reverse: Reverse) -> None:
+        geometry, split = self._geometry, self._geometry.parts > 1
+        stores = onward.states is not None or onward.out is not None
+        runs_onward = stores or onward.final is not None
+        width = self._values + self._keys if split else geometry.value_size  # Of the first and last states.
+        strips = width // STRIP.value if runs_onward and not stores else self._strips
+        grid = geometry.sequences * geometry.parts * geometry.heads, strips, runs_onward + (reverse.dout is not None)
+        span = -(-geometry.length // (STEPS * geometry.parts)) if split else None
+        stages = self._config.stages if onward.out is None else self._config.output_stages
+        sizes = (
+            *(geometry.sequence_table, geometry.length, geometry.heads, span, geometry.key_size, geometry.value_size),
+            *(self._keys, self._values, width, runs_onward, stages),
+        )
+        self._launch_scan(partial(self._scan_kernel[grid], *sizes, num_stages=stages), tiles, onward, reverse)
+
+    def _launch_scan(self, launch: Callable[..., object], tiles: Tensors, onward: Onward, reverse: Reverse) -> None:
+        config, dtype = self._config, tl.float32 if self._dtype == torch.float32 else tl.bfloat16
+        work = map(described, tiles) if config.descriptors else tiles
+        launch(config.descriptors, self._w_width, dtype, self._x.v, self._x.w, *work, self._notes, *onward, *reverse)
 
     def _gradients(self, scanned: Tensors, results: Tensors) -> Tensors:
         """Gives the partial sums of the scalar gates: the decay's flow, and beta's gradient as b and as w."""
-        x, (dq, dk, dv, dg, db, dw), parts = self._x, results, self._keys // self._key_block
+        x, (dq, dk, dv, dg, db, dw), blocks = self._x, results, self._keys // self._key_block
         flows = erasing = writing = None
         if self._g_width == 1:
-            dg = flows = self._work(parts, STEPS, dtype=torch.float32)
+            dg = flows = self._work(blocks, STEPS, dtype=torch.float32)
         if self._b_width == 1:
-            db = erasing = self._work(parts, STEPS, dtype=torch.float32)
+            db = erasing = self._work(blocks, STEPS, dtype=torch.float32)
             dw = writing = self._work(STEPS, dtype=torch.float32)
         dpairs = self._pairs()
         value_gradient_kernel[(self._slots,)](
@@ -155,7 +194,9 @@ class Launcher:
             *(self._g_width, self._config.gradient_values, dv, dw, *dpairs),
             num_stages=1,
         )
-        key_gradient_kernel[(self._slots * parts,)](
-            *self._key_side, *self._gradient_sizes, *scanned, *dpairs, dq, dk, dg, db, num_stages=self._config.stages
-        )
+        sizes, tensors = (*self._key_side, *self._gradient_sizes), (*scanned, *dpairs, dq, dk, dg, db)
+        if gentle := self._config.gentle and self._g_width > 1:
+            values = 64 if self._values % 128 else 128
+            gentle_gradient_kernel[(self._slots * (self._keys // GENTLE_KEYS.value),)](*sizes, values, *tensors)
+        key_gradient_kernel[(self._slots * blocks,)](*sizes, gentle, *tensors, num_stages=self._config.stages)
         return flows, erasing, writing

@@ -19,7 +19,7 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? b, Tensor? w, Tensor? initial_state, Tensor? cu_seqlens, "
     "float scale, bool normalise, bool output_final_state, bool by_token"
 )
-_INPUTS = 8
+_INPUTS, _RESULTS = 8, 7
 
 
 def _filled(results: Sequence[Tensor | None], count: int, like: Tensor) -> list[Tensor]:
@@ -28,7 +28,7 @@ def _filled(results: Sequence[Tensor | None], count: int, like: Tensor) -> list[
 
 @torch.library.custom_op("gdn_ref::forward", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
 def forward_operator(*given: Any) -> list[Tensor]:
-    return _filled(run_forward(given[:_INPUTS], Options(*given[_INPUTS:])), 6, given[0])
+    return _filled(run_forward(given[:_INPUTS], Options(*given[_INPUTS:])), _RESULTS, given[0])
 
 
 @forward_operator.register_fake
@@ -41,8 +41,9 @@ def _forward_shapes(*given: Any) -> list[Tensor]:
         dtype = work_dtype(q, geometry, erases=b is not None, decay_width=width_of(g))
         p = q.new_empty((geometry.slots, STEPS, STEPS), dtype=dtype)
         results += p, None if b is None else torch.empty_like(p)
+        results.append(q.new_empty(geometry.summary_shape, dtype=torch.float32) if geometry.parts > 1 else None)
         results += [] if cu_seqlens is None else new_tables(q, geometry)
-    return _filled(results, 6, q)
+    return _filled(results, _RESULTS, q)
 
 
 @torch.library.custom_op(

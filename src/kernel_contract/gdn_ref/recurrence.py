@@ -45,23 +45,24 @@ def _launcher(x: Operands, geometry: Geometry, options: Options) -> Launcher:
 
 
 def run_forward(inputs: Inputs, options: Options) -> Tensors:
-    """The output and the final state, and then what the backward needs: P, T and the two tables."""
+    """The output and the final state, and then what the backward needs: P, T, any summaries, and two tables."""
     x = _operands(inputs)
     with _on_device_of(x.q):
         geometry = with_tables(measure(x.q, x.v, inputs[-1]), inputs[-1], x.q)
         if options.by_token:
             return decode(x, geometry, options.scale, options.normalise, options.output_final_state)
-        out, final, pairs = _launcher(x, geometry, options).forward(options.output_final_state)
-    return out, final, *pairs, geometry.chunk_table, geometry.sequence_table
+        results = _launcher(x, geometry, options).forward(options.output_final_state)
+    return *results, geometry.chunk_table, geometry.sequence_table
 
 
 def run_backward(inputs: Inputs, kept: Inputs, dout: Tensor | None, dfinal: Tensor | None, options: Options) -> Tensors:
     """A gradient for each input but the last."""
-    x, (p, t, chunk_table, sequence_table) = _operands(inputs), kept
+    x, (p, t, summaries, chunk_table, sequence_table) = _operands(inputs), kept
     geometry = measure(x.q, x.v, inputs[-1])._replace(chunk_table=chunk_table, sequence_table=sequence_table)
     dout = torch.zeros_like(x.v) if dout is None else dout.contiguous()
+    dfinal = None if dfinal is None else dfinal.contiguous()
     with _on_device_of(p):
-        return _launcher(x, geometry, options).backward((p, t), dout, None if dfinal is None else dfinal.contiguous())
+        return _launcher(x, geometry, options).backward((p, t), summaries, dout, dfinal)
 
 
 class Recurrence(torch.autograd.Function):

@@ -1,12 +1,14 @@
 """Launch the kernels for bf16 and a decay that is scalar or absent."""
 
+from collections.abc import Callable
+
 from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernel_contract.gdn_ref.geometry import STEPS
-from kernel_contract.gdn_ref.launchers import Launcher, Reverse, Tensor, Tensors, described
+from kernel_contract.gdn_ref.launchers import Launcher, Onward, Reverse, Tensor, Tensors, described
 from kernel_contract.gdn_ref.scalar_gradients import scalar_gradient_kernel
-from kernel_contract.gdn_ref.scalar_scans import factor_kernel, scalar_output_kernel, scalar_scan_kernel
+from kernel_contract.gdn_ref.scalar_scans import factor_kernel, scalar_scan_kernel
 from kernel_contract.gdn_ref.scans import STRIP
 
 
@@ -24,15 +26,17 @@ def _by_head(tokens: Tensor | None, columns: int) -> TensorDescriptor | None:
 
 
 class ScalarLauncher(Launcher):
+    _scan_kernel = scalar_scan_kernel
+
     def _edges(self) -> Tensors:
         factor_kernel[(self._slots,)](*self._key_side, self._keys)
         return ()
 
-    def _scan(self, grid: tuple[int, ...], tiles: Tensors, results: Tensors, reverse: Reverse) -> None:
-        x, geometry, (p, t), (final, states, u) = self._x, self._geometry, tiles, results
-        p, q = (None, None) if reverse.dout is None else (p, x.q)
-        work, keys = (t, states, p, reverse.dstates), (x.k, q)
-        values = x.v, u if self._erases else None, reverse.dout, reverse.dr
+    def _launch_scan(self, launch: Callable[..., object], tiles: Tensors, onward: Onward, reverse: Reverse) -> None:
+        x, geometry, (p, t) = self._x, self._geometry, tiles
+        p, q = (None, None) if reverse.dout is None and onward.out is None else (p, x.q)
+        work, keys = (t, onward.states, p, reverse.dstates), (x.k, q)
+        values = x.v, onward.u, onward.out, reverse.dout, reverse.dr
         tensors: tuple[object, ...] = (self._notes, *work, *keys, *values)
         describes = self._config.descriptors and geometry.chunk_table is None and all(map(_can_describe, keys + values))
         # For Blackwell, Triton 3.6 cannot pipeline the copy engine's stores in a scan that does not erase.
@@ -44,16 +48,7 @@ class ScalarLauncher(Launcher):
                 *(_by_head(each, self._keys) for each in keys),
                 *(_by_head(each, STRIP.value) for each in values),
             )
-        scalar_scan_kernel[grid](
-            *(geometry.sequence_table, geometry.length, geometry.heads, geometry.key_size),
-            *(geometry.value_size, self._keys, self._values, self._config.stages, describes, geometry.group),
-            *(x.initial_state, final, reverse.dfinal, reverse.dinitial, *tensors),
-            num_stages=self._config.stages,
-        )
-
-    def _output(self, edges: Tensors, *tensors: Tensor) -> None:
-        sizes = self._geometry.key_size, self._geometry.value_size, self._keys, self._values, self._geometry.group
-        scalar_output_kernel[(self._slots * self._strips,)](self._x.q, self._notes, *tensors, *self._where, *sizes)
+        launch(describes, geometry.group, onward.initial, onward.final, reverse.dfinal, reverse.dinitial, *tensors)
 
     def _gradients(self, scanned: Tensors, results: Tensors) -> Tensors:
         block = self._values if self._values <= self._config.gradient_values else STRIP.value

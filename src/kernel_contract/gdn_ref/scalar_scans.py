@@ -1,4 +1,4 @@
-"""The scans of scans.py and their output, for bf16 and a decay that is scalar or absent.
+"""The scans of scans.py, for bf16 and a decay that is scalar or absent.
 
 Here QS, ES and KS are q or k with one factor to a step. The factors go onto the other operand of each product, so q
 and k multiply as they are, and no decayed copy of them is stored.
@@ -16,6 +16,7 @@ from kernel_contract.gdn_ref.scans import (
     load_state,
     load_tile,
     store_state,
+    summary_start,
     transposed,
 )
 from kernel_contract.gdn_ref.tiles import (
@@ -35,7 +36,6 @@ from kernel_contract.gdn_ref.tiles import (
     load_steps,
     notes_of,
     of_keys,
-    pair_tile,
     store_input,
     work_tile,
 )
@@ -87,23 +87,21 @@ def load_field(NOTES, slot, FIELD: tl.constexpr, DESCRIBED: tl.constexpr):
 
 @triton.jit
 def load_tokens(
-    X, chunk, n, first, SIZE: tl.constexpr, WIDTH: tl.constexpr, DESCRIBED: tl.constexpr, GROUP: tl.constexpr = 1
+    X, chunk, place, first, SIZE: tl.constexpr, WIDTH: tl.constexpr, DESCRIBED: tl.constexpr, GROUP: tl.constexpr = 1
 ):
-    """SIZE columns from `first`, of this program's chunk `n`. A descriptor is of [sequences, heads, steps, WIDTH]."""
+    """SIZE columns from `first`. A descriptor is of [sequences, heads, steps, WIDTH], and `place` is in those."""
     if DESCRIBED:
-        sequence, head = tl.program_id(0) // chunk[1], tl.program_id(0) % chunk[1] // GROUP
-        x = X.load([sequence, head, n * CHUNK, first]).reshape(CHUNK, SIZE)
+        x = X.load([place[0], place[1] // GROUP, place[2], first]).reshape(CHUNK, SIZE)
     else:
         x = load_input(X, of_keys(chunk, GROUP), first + tl.arange(0, SIZE), WIDTH)
     return x
 
 
 @triton.jit
-def store_tokens(X, strip, chunk, n, VD: tl.constexpr, DESCRIBED: tl.constexpr):
+def store_tokens(X, strip, chunk, place, VD: tl.constexpr, DESCRIBED: tl.constexpr):
     x, first = tl.trans(strip), tl.program_id(1) * STRIP
     if DESCRIBED:
-        at = [tl.program_id(0) // chunk[1], tl.program_id(0) % chunk[1], n * CHUNK, first]
-        X.store(at, x.reshape(1, 1, CHUNK, STRIP))
+        X.store([place[0], place[1], place[2], first], x.reshape(1, 1, CHUNK, STRIP))
     else:
         store_input(X, x, chunk, first + tl.arange(0, STRIP), VD)
 
@@ -117,15 +115,18 @@ def store_strip(X, strip, slot, KP: tl.constexpr, VP: tl.constexpr, DESCRIBED: t
         tl.store(work_tile(X, slot, first + tl.arange(0, STRIP), tl.arange(0, KP), VP, KP), strip)
 
 
-@triton.jit(do_not_specialize=["length", "heads"])
+@triton.jit(do_not_specialize=["length", "heads", "span"])
 def scalar_scan_kernel(
     SEQUENCES,
     length,
     heads,
+    span,
     KD: tl.constexpr,
     VD: tl.constexpr,
     KP: tl.constexpr,
     VP: tl.constexpr,
+    SD: tl.constexpr,
+    ONWARD: tl.constexpr,
     STAGES: tl.constexpr,
     DESCRIBED: tl.constexpr,
     GROUP: tl.constexpr,
@@ -142,70 +143,59 @@ def scalar_scan_kernel(
     Q,
     V,
     U,
+    OUT,
     DOUT,
     DR,
 ):
     steps, first = tl.arange(0, CHUNK), tl.program_id(1) * STRIP
-    origin, count, first_slot = find_sequence(SEQUENCES, length, heads)
+    origin, count, first_slot = find_sequence(SEQUENCES, length, heads, span)
+    token, head = (origin // heads).to(tl.int32), tl.program_id(0) % heads
+    sequence, first_step = token // tl.maximum(length, 1), token % tl.maximum(length, 1)
     chunks, identity = tl.cdiv(count, CHUNK), (steps[:, None] == steps[None, :]).to(tl.bfloat16)
-    if tl.program_id(2) == 0:
-        state = load_state(INITIAL, KD, VD, KP)
+    if ONWARD and tl.program_id(2) == 0:
+        state = summary_start(KP, VP) if STATES is None and OUT is None else load_state(INITIAL, KD, VD, KP, SD)
         for n in tl.range(chunks, num_stages=STAGES):
             slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
-            before, k = state.to(tl.bfloat16), load_tokens(K, chunk, n, 0, KP, KD, DESCRIBED, GROUP)
-            store_strip(STATES, before, slot, KP, VP, DESCRIBED)
-            update = transposed(load_tokens(V, chunk, n, first, STRIP, VD, DESCRIBED), identity)
+            place = sequence, head, first_step + n * CHUNK
+            before, k = state.to(tl.bfloat16), load_tokens(K, chunk, place, 0, KP, KD, DESCRIBED, GROUP)
+            if STATES is not None:
+                store_strip(STATES, before, slot, KP, VP, DESCRIBED)
+            update = transposed(load_tokens(V, chunk, place, first, STRIP, VD, DESCRIBED), identity)
             if T is not None:
                 update *= load_field(NOTES, slot, NOTE_BETA, DESCRIBED)[None, :]
                 update += dot(before, tl.trans(k)) * load_field(NOTES, slot, NOTE_ES_FACTOR, DESCRIBED)[None, :]
                 update = dot(update.to(tl.bfloat16), tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), update)
-                store_tokens(U, update.to(tl.bfloat16), chunk, n, VD, DESCRIBED)
+            if U is not None:
+                store_tokens(U, update.to(tl.bfloat16), chunk, place, VD, DESCRIBED)
+            if OUT is not None:
+                out = dot(before, tl.trans(load_tokens(Q, chunk, place, 0, KP, KD, DESCRIBED, GROUP)))
+                out *= load_field(NOTES, slot, NOTE_QS_FACTOR, DESCRIBED)[None, :]
+                out = dot(update.to(tl.bfloat16), tl.trans(load_tile(P, slot, CHUNK, DESCRIBED)), out)
+                store_tokens(OUT, out.to(tl.bfloat16), chunk, place, VD, DESCRIBED)
             update *= load_field(NOTES, slot, NOTE_KS_FACTOR, DESCRIBED)[None, :]
             state = dot(update.to(tl.bfloat16), k, state * load_field(NOTES, slot, NOTE_FADE, DESCRIBED)[:, None])
-        store_state(FINAL, state, KD, VD, KP)
+        store_state(FINAL, state, KD, KP, SD)
     elif DOUT is not None:
-        dstate = load_state(DFINAL, KD, VD, KP)
+        dstate = load_state(DFINAL, KD, VD, KP, SD)
         for done in tl.range(chunks, num_stages=STAGES):
             n = chunks - 1 - done
             slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
-            after, k = dstate.to(tl.bfloat16), load_tokens(K, chunk, n, 0, KP, KD, DESCRIBED, GROUP)
-            store_strip(DSTATES, after, slot, KP, VP, DESCRIBED)
-            dout = tl.trans(load_tokens(DOUT, chunk, n, first, STRIP, VD, DESCRIBED))
+            place = sequence, head, first_step + n * CHUNK
+            after, k = dstate.to(tl.bfloat16), load_tokens(K, chunk, place, 0, KP, KD, DESCRIBED, GROUP)
+            if DSTATES is not None:
+                store_strip(DSTATES, after, slot, KP, VP, DESCRIBED)
+            dout = tl.trans(load_tokens(DOUT, chunk, place, first, STRIP, VD, DESCRIBED))
             dr = dot(after, tl.trans(k)) * load_field(NOTES, slot, NOTE_KS_FACTOR, DESCRIBED)[None, :]
             dr = dot(dout, load_tile(P, slot, CHUNK, DESCRIBED), dr)
             read = (dot(dout, identity) * load_field(NOTES, slot, NOTE_QS_FACTOR, DESCRIBED)[None, :]).to(tl.bfloat16)
             if T is not None:
                 dr = dot(dr.to(tl.bfloat16), load_tile(T, slot, CHUNK, DESCRIBED), dr)
-            store_tokens(DR, dr.to(tl.bfloat16), chunk, n, VD, DESCRIBED)
+            if DR is not None:
+                store_tokens(DR, dr.to(tl.bfloat16), chunk, place, VD, DESCRIBED)
             dstate *= load_field(NOTES, slot, NOTE_FADE, DESCRIBED)[:, None]
-            dstate = dot(read, load_tokens(Q, chunk, n, 0, KP, KD, DESCRIBED, GROUP), dstate)
+            dstate = dot(read, load_tokens(Q, chunk, place, 0, KP, KD, DESCRIBED, GROUP), dstate)
             if T is not None:
                 dstate = dot(
                     (dr * load_field(NOTES, slot, NOTE_ES_FACTOR, DESCRIBED)[None, :]).to(tl.bfloat16), k, dstate
                 )
-        store_state(DINITIAL, dstate, KD, VD, KP)
-
-
-@triton.jit(do_not_specialize=["length", "heads"])
-def scalar_output_kernel(
-    Q,
-    NOTES,
-    P,
-    STATES,
-    U,
-    OUT,
-    CHUNKS,
-    length,
-    heads,
-    KD: tl.constexpr,
-    VD: tl.constexpr,
-    KP: tl.constexpr,
-    VP: tl.constexpr,
-    GROUP: tl.constexpr,
-):
-    slot, columns = tl.program_id(0) // (VP // STRIP), tl.program_id(0) % (VP // STRIP) * STRIP + tl.arange(0, STRIP)
-    chunk, keys = find_chunk(slot, CHUNKS, length, heads), tl.arange(0, KP)
-    q, factor = load_input(Q, of_keys(chunk, GROUP), keys, KD), load_note(NOTES, slot, NOTE_QS_FACTOR, CHUNK)
-    state = tl.load(work_tile(STATES, slot, columns, keys, VP, KP))
-    p, u = tl.load(pair_tile(P, slot)), load_input(U, chunk, columns, VD)
-    store_input(OUT, dot(p, u, dot(q, tl.trans(state)) * factor[:, None]), chunk, columns, VD)
+        store_state(DINITIAL, dstate, KD, KP, SD)

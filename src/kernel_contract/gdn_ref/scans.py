@@ -1,12 +1,13 @@
-"""The two scans over chunks, which run side by side in the backward, and the output.
+"""The two scans over chunks, which run side by side in the backward.
 
     forward:  U = T (w v + ES S)               S <- FADE S + KS^T U               o = QS S + P U
     reverse:  dR = T^T (P^T do + KS dS)        dS <- FADE dS + QS^T do + ES^T dR
 
 R is w v + ES S, so dR is also the gradient of w v. Without an erase gate, T = I, ES = 0, U is v and dR is dv.
 
-A program carries a strip of one head's state in fp32 through one sequence. It holds the transpose, [STRIP, KP], so that
-each result is the left operand of the next product and never leaves the registers. States are stored so too.
+A program carries a strip of one head's state in fp32 through one sequence, or one of its parts. It holds the
+transpose, [STRIP, KP], so that each result is the left operand of the next product and never leaves the registers.
+States are stored so too.
 """
 
 import triton
@@ -18,11 +19,9 @@ from kernel_contract.gdn_ref.tiles import (
     NOTE_FADE,
     NOTE_KS_UNIT,
     dot,
-    find_chunk,
     fit_to_half,
     load_input,
     notes_of,
-    pair_tile,
     store_input,
     work_tile,
 )
@@ -67,42 +66,67 @@ def load_tile(X, slot, WIDTH: tl.constexpr, DESCRIBED: tl.constexpr):
 
 
 @triton.jit
-def find_sequence(SEQUENCES, length, heads):
-    """This program's first row, tokens and first slot."""
+def find_sequence(SEQUENCES, length, heads, span=None):
+    """This program's first row, tokens and first slot. With a `span`, it has so many chunks of a sequence."""
     number, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     if SEQUENCES is not None:
         entry = SEQUENCES + 3 * number
         first, count, chunk = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    elif span is not None:
+        parts = tl.cdiv(length, span * CHUNK)
+        sequence, skipped = number // parts, number % parts * span
+        first, chunk = sequence * length + skipped * CHUNK, sequence * tl.cdiv(length, CHUNK) + skipped
+        count = tl.minimum(length - skipped * CHUNK, span * CHUNK)
     else:
         first, count, chunk = number * length, length, number * tl.cdiv(length, CHUNK)
     return first.to(tl.int64) * heads + head, count, chunk * heads + head
 
 
 @triton.jit
-def state_strip(X, KD: tl.constexpr, VD: tl.constexpr, KP: tl.constexpr):
-    """This program's part of a [sequences, heads, KD, VD] tensor, transposed."""
+def state_strip(X, KD: tl.constexpr, VD: tl.constexpr, KP: tl.constexpr, SD: tl.constexpr):
+    """This program's part of the first VD columns of a [sequences, heads, KD, SD] tensor, transposed."""
     values, keys = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, KP)[None, :]
-    return X + tl.program_id(0).to(tl.int64) * (KD * VD) + (keys * VD + values), (keys < KD) & (values < VD)
+    return X + tl.program_id(0).to(tl.int64) * (KD * SD) + (keys * SD + values), (keys < KD) & (values < VD)
 
 
 @triton.jit
-def load_state(X, KD: tl.constexpr, VD: tl.constexpr, KP: tl.constexpr):
+def load_state(X, KD: tl.constexpr, VD: tl.constexpr, KP: tl.constexpr, SD: tl.constexpr):
     state = tl.zeros((STRIP, KP), tl.float32)
     if X is not None:
-        at, inside = state_strip(X, KD, VD, KP)
+        at, inside = state_strip(X, KD, VD, KP, SD)
         state += tl.load(at, mask=inside, other=0.0).to(tl.float32)
     return state
 
 
 @triton.jit
-def store_state(X, state, KD: tl.constexpr, VD: tl.constexpr, KP: tl.constexpr):
+def store_state(X, state, KD: tl.constexpr, KP: tl.constexpr, SD: tl.constexpr):
     if X is not None:
-        at, inside = state_strip(X, KD, VD, KP)
+        at, inside = state_strip(X, KD, SD, KP, SD)
         tl.store(at, state, mask=inside)
 
 
-@triton.jit(do_not_specialize=["length", "heads"])
+@triton.jit
+def summary_start(KP: tl.constexpr, VP: tl.constexpr):
+    """This program's part of [0 | I]. See parts.py."""
+    return (tl.program_id(1) * STRIP + tl.arange(0, STRIP)[:, None] - VP == tl.arange(0, KP)[None, :]).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["length", "heads", "span"])
 def scan_kernel(
+    SEQUENCES,
+    length,
+    heads,
+    span,
+    KD: tl.constexpr,
+    VD: tl.constexpr,
+    KP: tl.constexpr,
+    VP: tl.constexpr,
+    SD: tl.constexpr,
+    ONWARD: tl.constexpr,
+    STAGES: tl.constexpr,
+    DESCRIBED: tl.constexpr,
+    WD: tl.constexpr,
+    dtype: tl.constexpr,
     V,
     W,
     QS,
@@ -111,38 +135,33 @@ def scan_kernel(
     P,
     T,
     NOTES,
-    SEQUENCES,
-    length,
-    heads,
-    KD: tl.constexpr,
-    VD: tl.constexpr,
-    WD: tl.constexpr,
-    KP: tl.constexpr,
-    VP: tl.constexpr,
-    STAGES: tl.constexpr,
-    DESCRIBED: tl.constexpr,
     INITIAL,
     FINAL,
     STATES,
     U,
+    OUT,
     DOUT,
     DFINAL,
     DINITIAL,
     DSTATES,
     DR,
 ):
-    """STATES gets the state before each chunk, and DSTATES the gradient of the state after it."""
+    """STATES gets the state before each chunk, and DSTATES the gradient of the state after it.
+
+    Any result may be None. The first and last states have rows of SD, which is VD unless sequences are cut into parts.
+    """
     steps, keys, columns = tl.arange(0, CHUNK), tl.arange(0, KP), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
-    origin, count, first_slot = find_sequence(SEQUENCES, length, heads)
+    origin, count, first_slot = find_sequence(SEQUENCES, length, heads, span)
     chunks = tl.cdiv(count, CHUNK)
-    dtype: tl.constexpr = STATES.dtype.element_ty
-    if tl.program_id(2) == 0:
-        state, identity = load_state(INITIAL, KD, VD, KP), (steps[:, None] == steps[None, :]).to(dtype)
+    if ONWARD and tl.program_id(2) == 0:
+        state = summary_start(KP, VP) if STATES is None and OUT is None else load_state(INITIAL, KD, VD, KP, SD)
+        identity = (steps[:, None] == steps[None, :]).to(dtype)
         for n in tl.range(chunks, num_stages=STAGES):  # Said here, it prefetches the notes too.
             slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
             fade, unit = load_note(NOTES, slot, NOTE_FADE, KP), load_note(NOTES, slot, NOTE_KS_UNIT, STRIP)
             before, v = state.to(dtype), load_input(V, chunk, columns, VD)
-            tl.store(work_tile(STATES, slot, columns, keys, VP, KP), before)
+            if STATES is not None:
+                tl.store(work_tile(STATES, slot, columns, keys, VP, KP), before)
             state *= fade[None, :]
             update = tl.trans(v)
             if WD:
@@ -152,13 +171,17 @@ def scan_kernel(
                     written = transposed(v, identity) * transposed(load_input(W, chunk, columns, WD), identity)
                 residual = dot(before, tl.trans(load_tile(ES, slot, KP, DESCRIBED)), written)
                 update = dot(residual.to(dtype), tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), residual)
+            if OUT is not None:
+                out = dot(before, tl.trans(load_tile(QS, slot, KP, DESCRIBED)))
+                out = dot(update.to(dtype), tl.trans(load_tile(P, slot, CHUNK, DESCRIBED)), out)
+                store_input(OUT, tl.trans(out.to(OUT.dtype.element_ty)), chunk, columns, VD)
             change = dot_keys(update, load_tile(KS, slot, KP, DESCRIBED), unit)
-            if WD:
+            if U is not None:
                 store_input(U, tl.trans(update.to(dtype)), chunk, columns, VD)
             state += change
-        store_state(FINAL, state, KD, VD, KP)
+        store_state(FINAL, state, KD, KP, SD)
     elif DOUT is not None:
-        dstate = load_state(DFINAL, KD, VD, KP)
+        dstate = load_state(DFINAL, KD, VD, KP, SD)
         for done in tl.range(chunks, num_stages=STAGES):
             n = chunks - 1 - done
             slot, chunk = first_slot + n * heads, (origin + (n * heads).to(tl.int64) * CHUNK, heads, count - n * CHUNK)
@@ -166,21 +189,13 @@ def scan_kernel(
             dout = tl.trans(load_input(DOUT, chunk, columns, VD).to(dtype))
             dr = dot_keys(dstate, tl.trans(load_tile(KS, slot, KP, DESCRIBED)), unit)
             dr = dot(dout, load_tile(P, slot, CHUNK, DESCRIBED), dr)
-            tl.store(work_tile(DSTATES, slot, columns, keys, VP, KP), dstate.to(dtype))
+            if DSTATES is not None:
+                tl.store(work_tile(DSTATES, slot, columns, keys, VP, KP), dstate.to(dtype))
             dstate = dstate * fade[None, :]
             dstate = dot(dout, load_tile(QS, slot, KP, DESCRIBED), dstate)
             if WD:
                 dr = dot(dr.to(dtype), load_tile(T, slot, CHUNK, DESCRIBED), dr)
                 dstate = dot(dr.to(dtype), load_tile(ES, slot, KP, DESCRIBED), dstate)
-            store_input(DR, tl.trans(dr.to(DR.dtype.element_ty)), chunk, columns, VD)
-        store_state(DINITIAL, dstate, KD, VD, KP)
-
-
-@triton.jit(do_not_specialize=["length", "heads"])
-def output_kernel(QS, P, STATES, U, OUT, CHUNKS, length, heads, VD: tl.constexpr, KP: tl.constexpr, VP: tl.constexpr):
-    slot, columns = tl.program_id(0) // (VP // STRIP), tl.program_id(0) % (VP // STRIP) * STRIP + tl.arange(0, STRIP)
-    chunk, keys = find_chunk(slot, CHUNKS, length, heads), tl.arange(0, KP)
-    queries = tl.load(work_tile(QS, slot, tl.arange(0, CHUNK), keys, CHUNK, KP))
-    state = tl.load(work_tile(STATES, slot, columns, keys, VP, KP))
-    p, u = tl.load(pair_tile(P, slot)), load_input(U, chunk, columns, VD)
-    store_input(OUT, dot(p, u.to(p.dtype), dot(queries, tl.trans(state))), chunk, columns, VD)
+            if DR is not None:
+                store_input(DR, tl.trans(dr.to(DR.dtype.element_ty)), chunk, columns, VD)
+        store_state(DINITIAL, dstate, KD, KP, SD)

@@ -23,6 +23,7 @@ NOTE_QS_FACTOR = tl.constexpr(704)  # Under a scalar decay: QS over q, ES over k
 NOTE_ES_FACTOR = tl.constexpr(768)
 NOTE_KS_FACTOR = tl.constexpr(832)
 NOTE_ROOM = tl.constexpr(896)  # The log of the largest factor that the slot's values can take without overflow.
+NOTE_STEEPEST = tl.constexpr(897)  # The log of any key's least decay factor over half the chunk.
 NOTE_SIZE = tl.constexpr(928)
 
 
