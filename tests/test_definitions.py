@@ -126,6 +126,7 @@ def test_a_trace_sets_stored_tensors_hold_it_to_its_workloads(tmp_path):
     task = as_task(listed.id)
     assert (task.shapes.sizes, task.declared) == ({}, ((), (("rows", 3),)))
     assert task.problem.module(task.declared[1]).get_inputs()[2].tolist() == [2, 1, 0]
+    assert {name for setting in task.plan((), task.battery).scalars for name, _ in setting} == {"scale"}
 
 
 def test_each_workload_has_its_own_numbers(tmp_path):

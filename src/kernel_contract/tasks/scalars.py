@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -63,6 +64,13 @@ def _numbers(problem: Problem, shape: Shape, device: torch.device) -> dict[str, 
     return {name: x for name, x in found.items() if type(x) in (float, bool) or (type(x) is int and "[" not in name)}
 
 
+def _numbers_if_accepted(problem: Problem, shape: Shape, device: torch.device) -> dict[str, Any] | None:
+    for place in (torch.device("meta"), device):
+        with suppress(Exception):
+            return _numbers(problem, shape, place)
+    return None
+
+
 def _options(name: str, value: Number, rank: int) -> tuple[list[Number], list[Number]]:
     """For two settings. Their order and signs stay, equal ones part, and a mild change comes first."""
     if isinstance(value, bool):
@@ -85,15 +93,14 @@ def _under_one(value: Number) -> list[Number]:
 
 def variable(problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device) -> dict[str, Number]:
     """The task's own values of the arguments that are neither sizes nor axes."""
-    own, meta = _numbers(problem, shape, device), torch.device("meta")
+    own = _numbers(problem, shape, device)
     listed = dict.fromkeys(name for each in problem.contract.shapes for name in each)  # They may shape only a result.
     for name in (*(sizes or listed), *problem.contract.fixed) if own else ():
         doubled = tuple((dict(shape) | {name: 2 * dict(shape).get(name, problem.literals[name]) or 1}).items())
-        try:
-            resized = _numbers(problem, doubled, meta)
-        except Exception:
-            resized = _numbers(problem, doubled, device)
-        own = {key: x for key, x in own.items() if resized.get(key, x) == x}
+        if (resized := _numbers_if_accepted(problem, doubled, device)) is None:
+            own = {key: x for key, x in own.items() if type(x) is not int}  # Any of them may follow that size.
+        else:
+            own = {key: x for key, x in own.items() if resized.get(key, x) == x}
     return {name: x for name, x in own.items() if not (type(x) is int and x < _MOST_AXES and _AXIS.search(name))}
 
 
