@@ -30,7 +30,8 @@ NOTE_SIZE = tl.constexpr(928)
 @triton.jit
 def dot(a, b, total=None):
     """Operands of 16 bits are exact. For fp32, three TF32 products give full precision on tensor cores."""
-    if a.dtype == tl.float32 and cuda_capability_geq(10):
+    large: tl.constexpr = a.dtype == tl.float32 or b.shape[0] > 128 or b.shape[1] > 128
+    if large and cuda_capability_geq(10):
         # Each product directly inside a loop holds its tensor memory for the whole loop, and a scan's would not fit.
         # So it goes inside a branch, which is always taken.
         product = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
