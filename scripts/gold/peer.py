@@ -17,14 +17,14 @@ from triton.testing import do_bench
 TRIAL_MS = 5  # For each configuration. Triton's default is 100.
 
 
-def from_fla(kind: str, member: str) -> dict[str, Any]:
-    """Its function under the key "fla", if it is installed. `kind` is chunk or fused_recurrent."""
+def from_fla(kind: str, member: str) -> Any:
+    """Its function, or None if it is not installed. `kind` is chunk or fused_recurrent."""
     if not find_spec("fla"):
-        return {}
+        return None
     os.environ.update(FLA_DISABLE_BACKEND_DISPATCH="1", FLA_CACHE_RESULTS="0")
     # Before Triton 3.7.1, fla refuses its scalar-decay backward on Hopper as miscompiled. Only its time is used here.
     vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
-    return {"fla": getattr(import_module(f"fla.ops.{member}"), f"{kind}_{member}")}
+    return getattr(import_module(f"fla.ops.{member}"), f"{kind}_{member}")
 
 
 @contextmanager

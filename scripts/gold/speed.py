@@ -111,7 +111,7 @@ def compare(case: Case, options: argparse.Namespace) -> dict[str, float]:
     """Print a row for each pass. Gives fla's kernel time over ours."""
     kind, run = ("fused_recurrent", decoding) if case.states else ("chunk", training)
     ours = getattr(gdn_ref, f"{kind}_{case.member}" if case.states else case.member)
-    functions = ours, *from_fla(kind, case.member).values()
+    functions = filter(None, (ours, from_fla(kind, case.member)))
     with tuned(options.tuning, "_".join(map(str, (case.member, *case.shape, case.group)))):
         found = [run(function, case) for function in functions]
     for name in found[0]:
@@ -142,9 +142,11 @@ def main() -> None:
     )
     print("|---" * 11 + "|")
     ratios = defaultdict(list)
-    for case in cases(options):
-        for name, ratio in compare(case, options).items():
-            ratios[f"{case.member}, {case.decay} decay, {name}"].append(ratio)
+    with tempfile.TemporaryDirectory() as winners:  # So that fla is tuned once for a shape, whatever the decays.
+        options.tuning = options.tuning or Path(winners)
+        for case in cases(options):
+            for name, ratio in compare(case, options).items():
+                ratios[f"{case.member}, {case.decay} decay, {name}"].append(ratio)
     for name, each in ratios.items():
         print(f"{name}: {statistics.geometric_mean(each):.2f} times as fast as fla, and at least {min(each):.2f}")
     if options.first_call:
