@@ -5,13 +5,14 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from sources import IMPORTS
+from sources import IMPORTS, problem
 
 from kernel_contract import KernelContractEnv, list_tasks, read_run
 from kernel_contract.core.candidate import code_digest, extract
 from kernel_contract.core.errors import Refused, Unscorable
 from kernel_contract.core.probe import Probe
 from kernel_contract.judge.oracle import Dropped, Oracle
+from kernel_contract.tasks import scalars
 from kernel_contract.tasks.catalog import read_task
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
@@ -127,6 +128,13 @@ def test_a_trace_sets_stored_tensors_hold_it_to_its_workloads(tmp_path):
     assert (task.shapes.sizes, task.declared) == ({}, ((), (("rows", 3),)))
     assert task.problem.module(task.declared[1]).get_inputs()[2].tolist() == [2, 1, 0]
     assert {name for setting in task.plan((), task.battery).scalars for name, _ in setting} == {"scale"}
+
+
+def test_a_lack_of_memory_is_not_taken_for_a_size_that_is_refused():
+    top = "rows = 8\ndef drawn():\n    if rows > 8:\n        raise MemoryError\n    return torch.rand(rows)"
+    crowded = Problem("crowded", problem("x * n", "drawn(), 3", args="x, n", top=top))
+    with pytest.raises(MemoryError):
+        scalars.variable(crowded, {"rows": 8}, (), torch.device("cpu"))
 
 
 def test_each_workload_has_its_own_numbers(tmp_path):

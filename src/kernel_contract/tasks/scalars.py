@@ -4,7 +4,6 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -66,8 +65,12 @@ def _numbers(problem: Problem, shape: Shape, device: torch.device) -> dict[str, 
 
 def _numbers_if_accepted(problem: Problem, shape: Shape, device: torch.device) -> dict[str, Any] | None:
     for place in (torch.device("meta"), device):
-        with suppress(Exception):
+        try:
             return _numbers(problem, shape, place)
+        except (torch.OutOfMemoryError, MemoryError):  # That is no refusal.
+            raise
+        except Exception:
+            continue
     return None
 
 
