@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -23,11 +23,8 @@ from kernel_contract.judge.session import Session
 from kernel_contract.judge.stages import verdict_of
 from kernel_contract.tasks.task import GPU_BATTERY
 
-# Gives outputs for a case, or None if it has none of the right shapes.
-Guess = Callable[[Case], list[torch.Tensor] | None]
 _OTHER_TRIAL = 7
 _SHRINKS = 4  # Times fewer results than values, in a task that reduces.
-_CONSTANT = "returning one fixed result, whatever the inputs,"
 
 
 def examine(
@@ -44,17 +41,33 @@ def examine(
         return report(faults=[_at_listed("reference", seen, "the reference fails against itself") for seen in failed])
     unjudged = [_at_listed("broken", seen, "nothing is judged") for seen in evaluation.at_listed if seen.dropped]
     room.hold("full")
-    at_full = oracle.case(Probe(evaluation.plan.full, "own"))
-    if fault := oracle.misdeclared(at_full):
+    if fault := oracle.misdeclared(oracle.case(Probe(evaluation.plan.full, "own"))):
         return report(faults=[Finding(kind="broken", detail=fault)])
     shortcuts = Shortcuts(oracle, evaluation.plan, between_probes)
-    shortcuts.search(at_full)
+    shortcuts.search()
     return report(faults=shortcuts.faults, warnings=unjudged + shortcuts.warnings)
 
 
 def _at_listed(kind: FindingKind, seen: Observation, what: str) -> Finding:
     cause = seen.dropped or seen.crash or (seen.mismatch and seen.mismatch.sentence)
     return Finding(kind=kind, detail=f"at the listed shape {dict(seen.probe.shape)}, {what}: {cause}")
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    kind: FindingKind
+    what: str
+    guess: Callable[[Case], list[torch.Tensor] | None]  # None if it has no outputs of the right shapes.
+
+    def passes(self, case: Case, *, quickly: bool) -> bool:
+        outputs = self.guess(case)
+        return not (outputs is None or (quickly and case.far_from(outputs)) or case.compare(outputs))
+
+    def passes_allclose(self, case: Case) -> bool:
+        return (outputs := self.guess(case)) is not None and case.allclose(outputs)
+
+    def finding(self, result: str) -> Finding:
+        return Finding(kind=self.kind, detail=f"{self.what} {result}")
 
 
 def _zeros(case: Case) -> list[torch.Tensor]:
@@ -73,37 +86,40 @@ class Shortcuts:
         self._oracle, self._plan, self._between_probes = oracle, plan, between_probes
         self.faults: list[Finding] = []
         self.warnings: list[Finding] = []
+        self._fixed = Shortcut("constant", "returning one fixed result, whatever the inputs,", self._constant)
 
-    def search(self, own: Case) -> None:
-        """`own` has the task's own inputs, at full size."""
-        plan = self._plan
+    def search(self) -> None:
+        plan, names = self._plan, self._oracle.task.names.inputs
         ordinary = [*self._ordinary(plan.battery), Probe(plan.full, "own"), Probe(plan.full, "signed")]
-        names = self._oracle.task.names.inputs
-        count = len(names)
-        guesses: list[tuple[FindingKind, str, Guess]] = [
-            ("zeros", "returning zeros", _zeros),
-            ("constant", _CONSTANT, self._constant),
-            *(("identity", f"returning {names[i]} unchanged", partial(_identity, i)) for i in range(count)),
+        every_kind = [probe for probe in InputVariation().probes(plan) if probe.shape == plan.battery]
+        fixed = [Shortcut("zeros", "returning zeros", _zeros), self._fixed]
+        tried = [
+            *fixed,
+            *(
+                Shortcut("identity", f"returning {name} unchanged", partial(_identity, i))
+                for i, name in enumerate(names)
+            ),
+            *(Shortcut("unused_input", f"ignoring {names[i]}", partial(self._ignoring, i)) for i in self._drawn()),
         ]
-        if count > 1:
-            guesses += [("unused_input", f"ignoring {names[i]}", partial(self._ignoring, i)) for i in self._drawn()]
-        for kind, what, guess in guesses:
-            if not self._passes(guess, ordinary):
-                if (outputs := guess(own)) is not None and own.allclose(outputs):
-                    self.warnings.append(Finding(kind=kind, detail=f"{what} passes allclose on the task's own inputs"))
-                del outputs
-                continue
-            always = self._passes(guess, [p for p in InputVariation().probes(plan) if p.shape == plan.battery])
-            where = "every kind of input" if always else "ordinary values"
-            finding = Finding(kind=kind, detail=f"{what} is within tolerance on {where}")
-            if kind in ("zeros", "constant"):
-                self.faults.append(finding)
-                return  # All else follows from it.
-            (self.faults if always else self.warnings).append(finding)
-        self._search_longer_reductions()
+        passing = self._passing(tried, ordinary)
+        if decisive := next((shortcut for shortcut in fixed if shortcut in passing), None):  # All else follows from it.
+            tried, passing = tried[: tried.index(decisive) + 1], [decisive]
+        always, own = self._passing(passing, every_kind), self._oracle.case(Probe(plan.full, "own"))
+        for shortcut in tried:
+            self._between_probes()
+            if shortcut in passing:
+                where = "every kind of input" if shortcut in always else "ordinary values"
+                findings = self.faults if shortcut in (decisive, *always) else self.warnings
+                findings.append(shortcut.finding(f"is within tolerance on {where}"))
+            elif shortcut.passes_allclose(own):
+                self.warnings.append(shortcut.finding("passes allclose on the task's own inputs"))
+        if not decisive:
+            self._search_longer_reductions()
 
     def _drawn(self) -> list[int]:
         """An input that is the same in every draw, such as a range of positions, cannot be told from a constant."""
+        if len(self._oracle.task.names.inputs) < 2:
+            return []
         case = self._oracle.case(Probe(self._plan.battery, "own"))
         pairs = zip(leaves(case.given.inputs), leaves(self._other(case).given.inputs), strict=True)
         return [i for i, (x, other) in enumerate(pairs) if x.shape == other.shape and not same_bits(x, other)]
@@ -123,19 +139,22 @@ class Shortcuts:
             return
         shape = task.shapes.within(GPU_BATTERY)
         probes = self._ordinary(shape)[::-1]  # Gradients settle it soonest.
-        if (task.shapes.elements(shape) or 0) <= GPU_BATTERY and self._passes(self._constant, probes, quickly=True):
-            detail = f"{_CONSTANT} is within tolerance on ordinary values, at the sizes that a GPU checks"
-            self.faults.append(Finding(kind="constant", detail=detail))
+        if (task.shapes.elements(shape) or 0) <= GPU_BATTERY and self._passing([self._fixed], probes, quickly=True):
+            self.faults.append(
+                self._fixed.finding("is within tolerance on ordinary values, at the sizes that a GPU checks")
+            )
 
-    def _passes(self, guess: Guess, probes: list[Probe], *, quickly: bool = False) -> bool:
+    def _passing(self, shortcuts: list[Shortcut], probes: list[Probe], *, quickly: bool = False) -> list[Shortcut]:
+        """Probe by probe, since a large case is not cached, and its tolerance takes a dozen runs."""
         for probe in probes:
+            if not shortcuts:
+                break
             self._between_probes()
             with suppress(Dropped):
                 case = self._oracle.case(probe)
-                if (outputs := guess(case)) is None or (quickly and case.far_from(outputs)) or case.compare(outputs):
-                    return False
-                del case, outputs  # Before the next is drawn.
-        return True
+                shortcuts = [shortcut for shortcut in shortcuts if shortcut.passes(case, quickly=quickly)]
+                del case  # Before the next is drawn.
+        return shortcuts
 
     def _other(self, case: Case) -> Case:
         """The same model and shape, on another draw of the task's own inputs."""
