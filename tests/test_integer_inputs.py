@@ -5,6 +5,7 @@ import torch
 from sources import elementwise, problem
 
 from kernel_contract.core.probe import Probe
+from kernel_contract.judge.bounds import InRange, OutOfRange
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.task import Task
@@ -39,6 +40,12 @@ def test_positions_are_shuffled():
 def test_an_earlier_call_gets_no_pattern_that_the_reference_refuses():
     oracle = oracle_of("torch.cat(x[1:].split(ends.diff().tolist())).exp()", "torch.arange(rows)", "ends")
     assert other_patterns(oracle)[1].tolist() == list(range(8))
+
+
+def test_a_single_position_stays_zero():
+    oracle = oracle_of("x * at[:, None]", "torch.arange(rows)", "at")
+    drawn = (oracle.draw(Probe((("rows", 1),), "varied", trial=trial)) for trial in range(20))
+    assert {int(case.given.inputs[1]) for case in drawn} == {0}
 
 
 SEGMENTS = "torch.stack([x[a:b].sum(0) for a, b in zip(ends.tolist(), ends[1:].tolist())])"
@@ -110,3 +117,33 @@ def test_many_programs_cannot_shrink_a_task_to_a_size_that_is_dropped(judge):
     source = problem("x.relu() + 0 * ends[1]", drawn, args="x, ends", top="rows, cols = 512, 16")
     candidate = elementwise("x", launch="apply(x, y, 2100)").replace("(self, x)", "(self, x, ends)")
     assert judge(source, candidate).outcome == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("use", "least"),
+    [
+        (lambda x, at: x[:, at], -5),
+        (lambda x, at: x[torch.ones(3, dtype=torch.bool), at], -5),
+        (lambda x, at: x.clone().index_put_((at * 0, at), torch.tensor(1.0)), -5),
+        (lambda x, at: x.gather(-1, at[None]), 0),
+        (lambda x, at: x.clone().scatter_(1, at[None], 1.0), 0),
+        (lambda x, at: x.index_select(1, at), 0),
+        (lambda x, at: x.index_add(1, at, x[:, :1]), 0),
+        (lambda x, at: torch.nn.functional.embedding(at, x.T), 0),
+    ],
+)
+def test_an_index_is_refused_before_it_reaches_a_kernel(use, least):
+    x = torch.randn(3, 5)
+    with InRange():
+        for inside in (least, 4):
+            use(x, torch.tensor([inside]))
+        for outside in (least - 1, 5):
+            with pytest.raises(OutOfRange, match=f"index {outside} "):
+                use(x, torch.tensor([outside]))
+
+
+def test_sizes_at_which_positions_leave_their_cache_are_dropped(verifier):
+    """On a GPU each such probe would otherwise cost a judge."""
+    inputs, top = "torch.randn(slots, 8), torch.arange(tokens)", "slots, tokens = 24, 16"
+    source = problem("x[at].relu()", inputs, args="x, at", top=top)
+    assert verifier.desk.check_task(source, 0).faults == []

@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_map_only
 from kernel_contract.core.calls import Script
 from kernel_contract.core.errors import about_memory, describe
 from kernel_contract.core.held import Part
-from kernel_contract.core.probe import Probe, Scalars, Shape
+from kernel_contract.core.probe import DISCRETE, Probe, Scalars, Shape
 from kernel_contract.core.solution import OUTPUTS
 from kernel_contract.core.tensors import is_real, leaves
+from kernel_contract.judge.bounds import INDEXING, InRange, OutOfRange
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.reference import Arguments, Reference, Shortcuts
 from kernel_contract.numerics.precision import MULTIPLE, Precision
@@ -64,7 +65,7 @@ class Oracle:
         self._references: dict[tuple[Shape, str | None, Scalars], Reference] = {}
         self._cases: dict[Probe, Case] = {}
         self._case_bytes = 0
-        self._accepted: dict[Probe, bool] = {}
+        self._out_of_range: dict[Probe, str | None] = {}
         self._on_host: dict[Hashable, Any] = {}
         self.shortcuts = Shortcuts()
 
@@ -146,14 +147,11 @@ class Oracle:
 
     def earlier(self, probe: Probe, case: Case) -> list[Any]:
         """The inputs of the call that comes before this probe's."""
-        inputs, seed = self.task.inputs, self.derive("earlier", probe.shape, probe.trial)
-        accepted = inputs.has_patterns and self._accepts(Probe(probe.shape, "varied"))
-        return inputs.earlier(probe, case.given.inputs, seed, other_patterns=accepted)
-
-    def _accepts(self, probe: Probe) -> bool:
-        if probe not in self._accepted:
-            self._accepted[probe] = bool(self.expected(probe))
-        return self._accepted[probe]
+        inputs, patterns = self.task.inputs, {}
+        if inputs.has_patterns and probe.earlier == "other":
+            with suppress(Dropped):  # Only those on which the reference has run are known to be valid.
+                patterns = inputs.patterns(self.case(Probe(probe.shape, "varied", scalars=probe.scalars)).given.inputs)
+        return inputs.earlier(probe, case.given.inputs, self.derive("earlier", probe.shape, probe.trial), patterns)
 
     def case(self, probe: Probe) -> Case:
         probe = probe.essence
@@ -165,6 +163,7 @@ class Oracle:
         if self._screen and (probe.values != "own" or probe.poison):
             self._screen.case(probe.but(shape=self._screen.task.modest, dtype=None))
         with self.as_dropped(probe):
+            self._check_indices(probe)
             case = self.draw(probe)
             reason = case.says_nothing()
         if reason:
@@ -176,6 +175,22 @@ class Oracle:
             self._cases[probe] = case
             self._case_bytes += case.nbytes
         return case
+
+    def _check_indices(self, probe: Probe) -> None:
+        """Once for each shape and kind of integers. Sizes may be tied, as a position is to a cache's length."""
+        values = probe.values if probe.values in DISCRETE else "own"
+        kind, task = Probe(probe.shape, values, scalars=probe.scalars), self.task
+        if not (task.on_gpu and task.study.operators & INDEXING) or (values == "own" and probe.shape in task.declared):
+            return
+        if kind not in self._out_of_range:
+            try:
+                with InRange():
+                    self.draw(kind).says_nothing()
+                self._out_of_range[kind] = None
+            except OutOfRange as error:
+                self._out_of_range[kind] = str(error)
+        if fault := self._out_of_range[kind]:
+            raise IndexError(fault)
 
     def misdeclared(self, case: Case) -> str | None:
         """A solution that is passed its outputs could never be right if they are not the reference's kind."""

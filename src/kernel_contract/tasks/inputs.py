@@ -83,6 +83,7 @@ class Inputs:
             or (discrete.is_binary(own[i]) and (own[i].dtype == torch.bool or "mask" in self.names[i]))
         ]
         self._masks = [i for i in self._patterned if discrete.is_mask(self.names[i], own[i])]
+        self._rising = [i for i in self._patterned if i not in self._masks and not is_uniform(own[i])]
         self._additive = {i: float(own[i].min()) for i in self._discrete if discrete.is_additive_mask(own[i])}
         self.has_integers, self.has_masks = bool(self._discrete), bool(self._masks or self._additive)
         self.has_patterns = bool(self._patterned)
@@ -183,7 +184,8 @@ class Inputs:
                 else:
                     distributions.kinks(flat[index], self.thresholds)
         for index in self._patterned if probe.values in DISCRETE else ():
-            flat[index] = discrete.without_pattern(self.names[index], flat[index], probe.values)
+            if index not in self._rising or flat[index].shape[-1] > 1:  # One position would pass for a constant.
+                flat[index] = discrete.without_pattern(self.names[index], flat[index], probe.values)
         for index in (*self._masks, *self._additive) if probe.values in discrete.RUNS else ():
             flat[index] = discrete.in_runs(flat[index], probe.values, self._additive.get(index))
         for index in self._discrete if probe.values in distributions.STEADY else ():
@@ -210,8 +212,13 @@ class Inputs:
         sizes = (self._problem.literals | dict(probe.shape)).values()
         return x if any(0 <= size - int(x.max()) <= 1 for size in sizes) else torch.full_like(x, math.floor(bound))
 
-    def earlier(self, probe: Probe, inputs: list[Any], seed: int, *, other_patterns: bool = True) -> list[Any]:
-        """The inputs of the call before this probe's. They have the same shapes and strides."""
+    def patterns(self, inputs: list[Any]) -> dict[int, torch.Tensor]:
+        """The masks, lengths and positions that `get_inputs` makes alike in every draw, by their place."""
+        flat, _ = tree_flatten(inputs)
+        return {index: flat[index] for index in self._patterned}
+
+    def earlier(self, probe: Probe, inputs: list[Any], seed: int, patterns: dict[int, torch.Tensor]) -> list[Any]:
+        """The inputs of the call before this probe's, with these other `patterns`. Shapes and strides stay."""
         flat, structure = tree_flatten(inputs)
         others, _ = tree_flatten(self.draw(probe.but(values="own", poison=None), seed))
         tensors = [index for index, x in enumerate(flat) if isinstance(x, torch.Tensor)]
@@ -221,8 +228,8 @@ class Inputs:
             if probe.earlier == "nudged":
                 others[index] = None  # It may take a fifth of the GPU.
                 others[index] = _with_swaps(flat[index]) if index in self._free else flat[index]
-            elif other_patterns and index in self._patterned:
-                others[index] = discrete.without_pattern(self.names[index], flat[index], "varied")
+            elif index in patterns and patterns[index].shape == flat[index].shape:
+                others[index] = patterns[index]
             ours, other = flat[index], others[index]
             alike = ours.is_contiguous() and ours.stride() == other.stride() and not other.storage_offset()
             flat[index] = other if alike and ours.dtype == other.dtype else torch.empty_like(ours).copy_(other)
