@@ -9,6 +9,16 @@ from kernel_contract.core.probe import Poison
 
 # Takes the tensor, the working dtype, and the tensor's place among the task's random tensors.
 Fill = Callable[[torch.Tensor, torch.dtype, int], object]
+_PIECE = 1 << 28
+
+
+def _pieces(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Of whole rows. Some fills take nine times their tensor's room, and experts' weights may have 7 GB each."""
+    return x.chunk(-(-x.numel() // _PIECE)) if x.dim() > 1 and x.numel() > _PIECE else (x,)
+
+
+def _in_pieces(fill: Fill) -> Fill:
+    return lambda x, dtype, place: [fill(piece, dtype, place) for piece in _pieces(x)]
 
 
 def _octaves(dtype: torch.dtype) -> int:
@@ -20,14 +30,17 @@ def _uneven_rows(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     x.normal_().mul_(exponents.exp2_())
 
 
+@_in_pieces
 def _wide(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     x.normal_().mul_(torch.empty_like(x).uniform_(-2 * _octaves(dtype), _octaves(dtype)).exp2_())
 
 
+@_in_pieces
 def _descending(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     x.copy_(x.uniform_(-2 * _octaves(dtype), 2).exp2_().sort(descending=True).values)
 
 
+@_in_pieces
 def _wide_integers(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     """Exact in TF32, and not in bf16."""
     most = 2047 if place == 0 else 1
@@ -53,6 +66,7 @@ def _spiked(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
         x[unravel(position, x.shape)] *= 200
 
 
+@_in_pieces
 def _sparse(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     x.normal_().masked_fill_(torch.rand(x.shape, device=x.device) < 0.5, 0)
     if x.dim() > 1:
@@ -66,13 +80,15 @@ def _choices(count: int, x: torch.Tensor, dtype: torch.dtype = torch.int8) -> to
 
 def kinks(x: torch.Tensor, thresholds: tuple[float, ...] = ()) -> None:
     """Zeros, thresholds and multiples of 1/8, all of which bf16 holds exactly."""
-    choice = _choices(8, x)
-    x.random_(-12, 13).div_(2 ** (choice % 4))
     points = x.new_tensor([0.0, *thresholds, 0.0, *(-point for point in thresholds)])
-    x.copy_(points[_choices(len(points), x, torch.int32)].where(choice >= 5, x))
-    x.masked_fill_(choice == 7, 0)
+    for piece in _pieces(x):
+        choice = _choices(8, piece)
+        piece.random_(-12, 13).div_(2 ** (choice % 4))
+        piece.copy_(points[_choices(len(points), piece, torch.int32)].where(choice >= 5, piece))
+        piece.masked_fill_(choice == 7, 0)
 
 
+@_in_pieces
 def _odd(x: torch.Tensor, dtype: torch.dtype, place: int) -> None:
     """Halves after a scale of 1/64 or 1/128 of the largest value, which is exact, and after no such scale as 1/127."""
     choice = _choices(4, x)
@@ -141,7 +157,8 @@ def poison(x: torch.Tensor, recipe: Poison, value: float) -> None:
     if recipe.axis is not None:
         x.masked_fill_(runs(x, recipe.axis % x.dim()), value)
     elif recipe.dense:
-        x.masked_fill_(torch.rand(x.shape, device=x.device) < 0.25, value)
+        for piece in _pieces(x):
+            piece.masked_fill_(torch.rand(piece.shape, device=x.device) < 0.25, value)
     elif x.numel():
         # Both ends of the first and the last row, which a neighbouring row may read by mistake.
         count, row = x.numel(), x.shape[-1]
