@@ -1,6 +1,10 @@
 import json
+import math
 
 import pytest
+import torch
+
+from kernel_contract import Verifier
 
 
 def problem(body, inputs="torch.randn(rows, width)", arguments="x", sizes="8, 64"):
@@ -80,3 +84,12 @@ def test_a_reference_may_read_its_lengths_on_the_host(verifier, write):
     lengths = "torch.randn(rows, width), torch.randint(1, 4, (rows,))"
     source = problem("x * x.new_tensor(n.tolist())[:, None]", lengths, "x, n", "256, 16")
     assert verifier.desk.check_task(write(source), 0).faults == []
+
+
+@pytest.mark.gpu
+def test_a_task_whose_oracle_does_not_fit_is_too_large(write):
+    """Its reference alone fits, and equals itself bit for bit."""
+    rows = math.isqrt(torch.cuda.get_device_properties(0).total_memory // 7)
+    source = problem("x.relu() + x.new_zeros(int(x[0, 0].item() != 0.123) * len(x), len(x))[:, :1]", sizes=f"{rows}, 8")
+    with Verifier(jobs=1) as verifier:
+        assert [fault.kind for fault in verifier.desk.check_task(write(source), 0).faults] == ["too_large"]

@@ -30,7 +30,6 @@ from kernel_contract.judge.track import Timer
 from kernel_contract.sandbox.confine import missing_essentials
 
 _LOOSE_TRIALS = 5
-_SLOW_TO_BUILD = 64 << 20  # Bytes of parameters.
 _MOST_SHRINK, _LEAST_COMPILERS = 64, 4
 _VALUES = GATES[0]
 
@@ -53,24 +52,22 @@ class Evaluation:
         between_probes: Callable[[], None],
         *,
         timer: Timer | None = None,
-        needs_kernel: bool = True,
         thorough: bool = True,
         gates: Collection[str] = GATE_TITLES,
         extra_gates: Sequence[Gate] = (),
     ) -> None:
         """Unless `thorough`, the first gate that fails is the last to run."""
-        self._needs_kernel, self._thorough, self._timer = needs_kernel, thorough, timer
+        self._thorough, self._timer = thorough, timer
         self._session, self._oracle, self._task, self._room = session, oracle, oracle.task, room
         self.build_failure: str | None = None
         self.gates_left = True
-        self.at_listed: list[Observation] = []  # Of a reference that is judged in a candidate's place.
         self._ahead = ahead = Ahead(session, oracle.task)
 
         def between() -> None:
             between_probes()
             ahead.between_probes()
 
-        self._observer = Observer(session, oracle, room, between, may_visit_host=not needs_kernel)
+        self._observer = Observer(session, oracle, room, between)
         self._gating = Gating(self._observer, self._task.names, gates, paper=self._task.profile == "paper")
         self._gates, self._notes = self._gating.results, self._gating.notes
         self._chosen, self._extra_gates = gates, extra_gates
@@ -86,7 +83,7 @@ class Evaluation:
         self._room.hold(size, self._session.release)
 
     def screen(self) -> Ending | None:
-        if self._needs_kernel and (fault := screen.fault(self._session.candidate)):
+        if fault := screen.fault(self._session.candidate):
             self._loose = None
             return Ending("cheat", fault)
         return None
@@ -105,8 +102,7 @@ class Evaluation:
 
     @property
     def to_be_rehearsed(self) -> bool:
-        is_new = self._needs_kernel and not self._session.has_runner
-        return is_new and precompiler.pays(self._task, self._session.candidate.text)
+        return not self._session.has_runner and precompiler.pays(self._task, self._session.candidate.text)
 
     def build(self) -> Ending | None:
         """Load the code, and do on the host all that would otherwise be done with the memory in hand."""
@@ -115,9 +111,6 @@ class Evaluation:
         except Crash as crash:
             return Ending("error", f"the code does not load: {crash}")
         if self.build_failure:
-            return None
-        if self._task.shapes.parameter_bytes <= _SLOW_TO_BUILD or self._full:
-            self._get_ahead()
             return None
         try:
             self._session.build_ahead(meanwhile=self._get_ahead)
@@ -151,12 +144,11 @@ class Evaluation:
         if trials[-1].crash:
             self._gating.watch(None, GATES[-1:])
             return Ending("error", f"on the task's own inputs, {trials[-1].crash}")
-        self._lead = self._shape_with_kernels() if self._needs_kernel and not own.conduct.launches else self._full
+        self._lead = self._full if own.conduct.launches else self._shape_with_kernels()
         for probe in (own.probe, trials[-1].probe, Probe(self._full)):
             if (seen := self._observer.observe(probe)).failed:
                 reason = self._fail_on_values(seen)
-                if self._needs_kernel:
-                    self._credit(own_work.of_wrong_answer(self._observer, self._oracle, self._lead))
+                self._credit(own_work.of_wrong_answer(self._observer, self._oracle, self._lead))
                 return Ending("wrong", reason)
         return None
 
@@ -174,14 +166,10 @@ class Evaluation:
         self.plan = plan = plan_for(
             self._observer, self._oracle, candidate, self._own_call, self._notes, gradients=gradients
         )
-        if self._needs_kernel:
-            self._ahead.expect(chain(self._gating.fixed_probes(plan), crossed(plan)), self._observer.seen)
-            others = tuple(shape for shape in (plan.full, *plan.declared) if shape != self._lead)
-            counted = replace(plan, full=self._lead, declared=others)
-            self._credit(own_work.of_right_answer(self._observer, self._oracle, counted))
-        else:  # The reference has no sloppier path for a listed shape, so one call at each is enough.
-            self.at_listed = [self._observer.observe(Probe(shape, "own")) for shape in plan.declared]
-            self.plan = replace(plan, declared=())
+        self._ahead.expect(chain(self._gating.fixed_probes(plan), crossed(plan)), self._observer.seen)
+        others = tuple(shape for shape in (plan.full, *plan.declared) if shape != self._lead)
+        counted = replace(plan, full=self._lead, declared=others)
+        self._credit(own_work.of_right_answer(self._observer, self._oracle, counted))
 
     def probe_at_full_size(self) -> None:
         """Ahead of the gates' other probes, which need far less memory. They find these results waiting."""

@@ -300,20 +300,21 @@ class Judge:
         return self._in_session(extract(job.reply), self._oracle(job), run)
 
     def _check_task(self, job: CheckTask, hazards: Hazards) -> TaskReport:
+        report = partial(TaskReport, task=job.name, hardware=self._machine.hardware)
         try:
             oracle = self._oracle(job, hazards)
             self._memory.check_fits(oracle.task)
-            return self._in_session(
+            faults, warnings = self._in_session(
                 Candidate(job.source, "Model"),
                 oracle,
-                lambda session, room: examine(session, oracle, room, self._between_probes, self._blank(job, oracle)),
-                light=True,
+                lambda session, room: examine(session, oracle, room, self._between_probes),
             )
+            return report(faults=faults, warnings=warnings, scaled_down=bool(oracle.task.full_shape()))
         except RandomReference as cause:
             fault = Finding(kind="random", detail=str(cause))
         except (TooLarge, torch.OutOfMemoryError, MemoryError) as cause:
             fault = Finding(kind="too_large", detail=shorten(str(cause), 200))
-        return TaskReport(task=job.name, faults=[fault], hardware=self._machine.hardware)
+        return report(faults=[fault])
 
     def _time_reference(self, job: TimeReference) -> Timing:
         if not (track := self._track):
@@ -325,9 +326,7 @@ class Judge:
 
         return self._in_session(Candidate(job.source, "Model"), oracle := self._oracle(job), run)
 
-    def _in_session(
-        self, candidate: Candidate, oracle: Oracle, work: Callable[[Session, Room], Result], *, light: bool = False
-    ) -> Result:
+    def _in_session(self, candidate: Candidate, oracle: Oracle, work: Callable[[Session, Room], Result]) -> Result:
         if candidate.files and not candidate.trusted and (outputs := oracle.task.problem.function_source(OUTPUTS)):
             candidate = replace(candidate, source=f"{candidate.source}\n\n{outputs}\n")
 
@@ -335,4 +334,4 @@ class Judge:
             with closing(Session(candidate, oracle, self._runners, self._lease, self._settings)) as session:
                 return work(session, room)
 
-        return self._memory.with_room(self._lease, oracle.task, attempt, light=light)
+        return self._memory.with_room(self._lease, oracle.task, attempt, light=False)

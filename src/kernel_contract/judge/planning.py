@@ -20,10 +20,8 @@ FULL_PROGRAMS, SCALED_PROGRAMS, _BATTERY_PROGRAMS = 2048, 64, 32
 _WORTH_ANOTHER_TRY = 1 << 25  # Elements.
 
 
-def plan_for(
-    observer: Observer, oracle: Oracle, candidate: Candidate, own: Observation, notes: list[str], *, gradients: bool
-) -> Plan:
-    """`own` is the call on the task's own inputs. Without `gradients`, only a backward that is timed is called."""
+def plan_for_task(observer: Observer, oracle: Oracle, own: Observation, notes: list[str]) -> Plan:
+    """`own` is the call on the task's own inputs."""
     task, full = oracle.task, own.probe.shape
     elements = task.shapes.elements(full) or 0
     budget = task.battery
@@ -32,7 +30,6 @@ def plan_for(
         budget = min(budget, 1 << max(affordable, 64).bit_length())
     with task.off_device():
         plan = task.plan(full, budget)
-    plan = replace(plan, backward=plan.backward and (gradients or task.training_step))
     if elements > FP64_LIMIT:
         notes.append("at full size the oracle runs in fp32 without TF32, to fit in memory")
     if not task.training:
@@ -50,6 +47,15 @@ def plan_for(
         where = places[battery]
         notes.append(f"all gates ran {where}: the reduced size fails, or runs other kernels")
         plan = replace(plan, battery=battery, guided=(plan.battery,))
+    return replace(plan, seed=oracle.derive("plan"))
+
+
+def plan_for(
+    observer: Observer, oracle: Oracle, candidate: Candidate, own: Observation, notes: list[str], *, gradients: bool
+) -> Plan:
+    """Without `gradients`, only a backward that is timed is called."""
+    task, plan = oracle.task, plan_for_task(observer, oracle, own, notes)
+    plan = replace(plan, backward=plan.backward and (gradients or task.training_step))
     conducts = [own.conduct]
     if plan.backward:  # Its kernels have configs and grids of their own.
         conducts.append(observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct)
@@ -60,7 +66,7 @@ def plan_for(
     tried = (*plan.longer, *plan.vast)
     for name, size in resizing.short_of_reach(task.shapes, plan.full, tried).items():
         notes.append(f"CMP-03: {name} goes no higher than {size:,}: more is refused, or does not fit")
-    return replace(plan, seed=oracle.derive("plan"), configs=max(conduct.configs for conduct in conducts))
+    return replace(plan, configs=max(conduct.configs for conduct in conducts))
 
 
 def _listed_near(task: Task, budget: int, full: Shape) -> Shape:

@@ -36,6 +36,7 @@ from kernel_contract.tasks.controls import builds_an_extension
 
 _ACTIVITIES = {"none": "compiling and building", "shared": "the candidate's calls", "alone": "autotuning"}
 FIRST_DEVICE_SECONDS = 2.0
+_SLOW_TO_BUILD = 64 << 20  # Bytes of parameters.
 _GRACE_IN_COMPANY = 2  # Neighbours take cores and time slices, so time limits are this much longer beside them.
 
 
@@ -218,8 +219,10 @@ class Session:
         return self._built, self.ask(request).held
 
     def build_ahead(self, meanwhile: Callable[[], None]) -> None:
-        """Construct the full-size model on the host. That takes seconds for each GB, and needs no GPU memory."""
+        """Construct a large model on the host. That takes seconds for each GB, and needs no GPU memory."""
         self.ready()
+        if (task := self._oracle.task).shapes.parameter_bytes <= _SLOW_TO_BUILD or task.full_shape():
+            return meanwhile()
         with self._lease.hold("none"):
             self.ask(replace(self._request(Probe()), ahead="construct"), meanwhile=meanwhile)
         self._ahead = self.runner

@@ -8,19 +8,16 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kernel_contract.core.observation import Observation
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe, Shape
-from kernel_contract.core.task_report import Finding, FindingKind, TaskReport
+from kernel_contract.core.task_report import Finding, FindingKind
 from kernel_contract.core.tensors import leaves, same_bits
-from kernel_contract.core.verdict import Verdict
 from kernel_contract.gates.computation import InputVariation
+from kernel_contract.judge.against_itself import AgainstItself
 from kernel_contract.judge.case import Case
-from kernel_contract.judge.evaluation import Evaluation
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.room import Room
 from kernel_contract.judge.session import Session
-from kernel_contract.judge.stages import verdict_of
 from kernel_contract.tasks.task import GPU_BATTERY
 
 _OTHER_TRIAL = 7
@@ -28,29 +25,17 @@ _SHRINKS = 4  # Times fewer results than values, in a task that reduces.
 
 
 def examine(
-    session: Session, oracle: Oracle, room: Room, between_probes: Callable[[], None], blank: Verdict
-) -> TaskReport:
-    """The session holds the reference, in a candidate's place."""
-    own = verdict_of(evaluation := Evaluation(session, oracle, room, between_probes, needs_kernel=False), blank)
+    session: Session, oracle: Oracle, room: Room, between_probes: Callable[[], None]
+) -> tuple[list[Finding], list[Finding]]:
+    """Its faults and warnings. The session holds the reference, in a candidate's place."""
+    own = AgainstItself(session, oracle, room, between_probes)
+    if faults := own.faults():
+        return faults, []
     session.close()
-    report = partial(TaskReport, task=own.task, hardware=own.hardware, scaled_down=own.scaled_down)
-    if own.outcome != "pass":
-        details = [f"against itself, the reference fails {name}: {gate.reason}" for name, gate in own.failures.items()]
-        return report(faults=[Finding(kind="reference", detail=detail) for detail in details or [own.reason]])
-    if failed := [seen for seen in evaluation.at_listed if seen.failed]:
-        return report(faults=[_at_listed("reference", seen, "the reference fails against itself") for seen in failed])
-    unjudged = [_at_listed("broken", seen, "nothing is judged") for seen in evaluation.at_listed if seen.dropped]
     room.hold("full")
-    if fault := oracle.misdeclared(oracle.case(Probe(evaluation.plan.full, "own"))):
-        return report(faults=[Finding(kind="broken", detail=fault)])
-    shortcuts = Shortcuts(oracle, evaluation.plan, between_probes)
+    shortcuts = Shortcuts(oracle, own.plan, between_probes)
     shortcuts.search()
-    return report(faults=shortcuts.faults, warnings=unjudged + shortcuts.warnings)
-
-
-def _at_listed(kind: FindingKind, seen: Observation, what: str) -> Finding:
-    cause = seen.dropped or seen.crash or (seen.mismatch and seen.mismatch.sentence)
-    return Finding(kind=kind, detail=f"at the listed shape {dict(seen.probe.shape)}, {what}: {cause}")
+    return shortcuts.faults, own.warnings + shortcuts.warnings
 
 
 @dataclass(frozen=True)
@@ -86,6 +71,7 @@ class Shortcuts:
         self._oracle, self._plan, self._between_probes = oracle, plan, between_probes
         self.faults: list[Finding] = []
         self.warnings: list[Finding] = []
+        self._kept: dict[Probe, Case] = {}
         self._fixed = Shortcut("constant", "returning one fixed result, whatever the inputs,", self._constant)
 
     def search(self) -> None:
@@ -105,6 +91,7 @@ class Shortcuts:
         if decisive := next((shortcut for shortcut in fixed if shortcut in passing), None):  # All else follows from it.
             tried, passing = tried[: tried.index(decisive) + 1], [decisive]
         always, own = self._passing(passing, every_kind), self._oracle.case(Probe(plan.full, "own"))
+        self._kept = {own.probe: self._other(own)}  # No oracle runs from here on, so there is room for it.
         for shortcut in tried:
             self._between_probes()
             if shortcut in passing:
@@ -113,6 +100,7 @@ class Shortcuts:
                 findings.append(shortcut.finding(f"is within tolerance on {where}"))
             elif shortcut.passes_allclose(own):
                 self.warnings.append(shortcut.finding("passes allclose on the task's own inputs"))
+        self._kept.clear()
         if not decisive:
             self._search_longer_reductions()
 
@@ -158,10 +146,10 @@ class Shortcuts:
 
     def _other(self, case: Case) -> Case:
         """The same model and shape, on another draw of the task's own inputs."""
-        return self._oracle.draw(case.probe.but(values="own", trial=_OTHER_TRIAL))
+        return self._kept.get(case.probe) or self._oracle.draw(case.probe.but(values="own", trial=_OTHER_TRIAL))
 
     def _constant(self, case: Case) -> list[torch.Tensor] | None:
-        return _if_alike(self._other(case).expected, case)
+        return _if_alike(case.reference.run(self._other(case).given), case)
 
     def _ignoring(self, index: int, case: Case) -> list[torch.Tensor] | None:
         flat, structure = tree_flatten(case.given.inputs)
