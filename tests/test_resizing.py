@@ -33,6 +33,16 @@ def test_a_task_that_is_scaled_down_still_fills_two_of_the_candidates_blocks():
     assert 257 in sizes(task, plan.longer, "length")
 
 
+@pytest.mark.gpu
+def test_fixed_weights_leave_room_for_the_candidates_blocks():
+    top = "tokens, k = 4096, 8192\ncontract = {'fixed': ['k']}"
+    source = problem("x @ z", "torch.rand(tokens, k), torch.rand(k, k)", args="x, z", top=top)
+    task = Task(Problem("p.py", source), torch.device("cuda"), "contract")
+    plan = task.guide(task.plan((), task.battery), read_landmarks("BLOCK = 128"), 0)
+    assert sizes(task, [plan.battery], "tokens") == {2}
+    assert 257 in sizes(task, plan.longer, "tokens") and 129 in sizes(task, plan.guided, "tokens")
+
+
 def test_lengths_keep_to_their_size_whatever_the_declared_bound():
     draws = "torch.rand(rows, cols), torch.randint(1, cols + 1, (rows, 1))"
     task = load("x * z", draws, args="x, z", top="rows, cols = 4, 64\ncontract = {'domain': {'z': (1, 1000)}}")

@@ -241,18 +241,25 @@ class Task:
         shapes, own = self.shapes, self.shapes.elements(plan.full) or 0
         room = most = self._room(plan.full, self.battery)
         stretched: list[Shape] = []
+        scaled, fixed = plan.full, 0
         if self.on_gpu:
+            if (least := shapes.elements(self.modest) or 0) > self.battery:
+                scaled, fixed = self.modest, least  # Weights fill the budget, so it has only a few tokens.
             # The judge, the arena and the runner each hold a copy, and the comparison needs as much again.
             fits = torch.cuda.get_device_properties(self.device).total_memory // 4 // self.inputs.dtype.itemsize
             most = min(max(room, (resizing.REACH + 1) * own), fits)
             short = resizing.short_of_reach(shapes, plan.full, plan.longer)
-            stretched = [resizing.longest(shapes, name, plan.small, plan.full, min(most, 1 << 28)) for name in short]
+            stretched = [
+                resizing.longest(shapes, name, plan.small, plan.full, min(most, fixed + (1 << 28))) for name in short
+            ]
         known = (plan.full, plan.battery, plan.small, plan.odd, plan.ones, *plan.longer)
-        guided = resizing.guided(shapes, marks, plan.small, plan.full, room // 4)
+        guided = resizing.guided(shapes, marks, plan.small, plan.full, fixed + room // 4)
         vast = (*stretched, *resizing.vast(shapes, marks, grid_height * self.on_gpu, plan.full, most))
         return replace(
             plan,
-            longer=plan.longer + resizing.spanning(shapes, marks, plan.small, plan.full, room),
+            longer=tuple(
+                dict.fromkeys(plan.longer + resizing.spanning(shapes, marks, plan.small, scaled, fixed + room))
+            ),
             guided=tuple(shape for shape in (*plan.guided, *guided) if shape not in known),
             aligned=tuple(shape for shape in guided if resizing.aligned(shapes, marks, shape))[:2],
             vast=tuple(shape for shape in dict.fromkeys(vast) if shape not in (*known, *guided)),
