@@ -4,6 +4,7 @@ It has no sloppier path for a large shape, so it meets the gates at the reduced 
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from kernel_contract.core.errors import Unscorable
@@ -39,6 +40,7 @@ class AgainstItself:
         self._observer = Observer(session, oracle, room, between_probes, may_visit_host=True)
         self._gating = Gating(self._observer, self._task.names, GATE_TITLES, paper=self._task.profile == "paper")
         self.warnings: list[Finding] = []
+        session.be_patient(0)  # The judge has run the same code first, so it is no hang.
 
     def faults(self) -> list[Finding]:
         """Those of the first step that finds any. Raises if the GPU has no room for the oracle at full size."""
@@ -57,7 +59,7 @@ class AgainstItself:
             task = self._task
             self._oracle.build_ahead()
             if task.on_gpu:  # A reference that loops takes seconds to follow on meta tensors.
-                with task.off_device():
+                with suppress(Exception), task.off_device():
                     task.plan((), task.battery)
                     list(map(task.shapes.elements, task.declared))
 

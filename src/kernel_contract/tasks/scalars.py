@@ -4,16 +4,19 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 
 from kernel_contract.core.probe import Scalars, Shape
+from kernel_contract.core.tensors import leaves
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.sources import call_get_inputs
 
 Number = float | int | bool
+_META = torch.device("meta")
 _AXIS = re.compile(r"(^|_)(dims?|axis|axes)\d*$")
 _SENTINEL = re.compile("ignor|pad.*(id|index)|blank")  # It names one value of an integer input.
 _LIMIT = re.compile("min|max|(^|_)(lo|hi)|upper|start|end|^[ab]$")
@@ -64,7 +67,7 @@ def _numbers(problem: Problem, shape: Shape, device: torch.device) -> dict[str, 
 
 
 def _numbers_if_accepted(problem: Problem, shape: Shape, device: torch.device) -> dict[str, Any] | None:
-    for place in (torch.device("meta"), device):
+    for place in (_META, device):
         try:
             return _numbers(problem, shape, place)
         except (torch.OutOfMemoryError, MemoryError):  # That is no refusal.
@@ -72,6 +75,14 @@ def _numbers_if_accepted(problem: Problem, shape: Shape, device: torch.device) -
         except Exception:
             continue
     return None
+
+
+def _own_numbers(problem: Problem, shape: Shape, device: torch.device) -> dict[str, Any]:
+    """On the device only if a tensor holds one. No memory is reserved for this, and fixed weights may be large."""
+    with suppress(Exception):
+        if all(x.dim() for x in leaves(call_get_inputs(problem, shape, _META)[0])):
+            return _numbers(problem, shape, _META)
+    return _numbers(problem, shape, device)
 
 
 def _options(name: str, value: Number, rank: int) -> tuple[list[Number], list[Number]]:
@@ -96,7 +107,7 @@ def _under_one(value: Number) -> list[Number]:
 
 def variable(problem: Problem, sizes: dict[str, int], shape: Shape, device: torch.device) -> dict[str, Number]:
     """The task's own values of the arguments that are neither sizes nor axes."""
-    own = _numbers(problem, shape, device)
+    own = _own_numbers(problem, shape, device)
     listed = dict.fromkeys(name for each in problem.contract.shapes for name in each)  # They may shape only a result.
     for name in (*(sizes or listed), *problem.contract.fixed) if own else ():
         doubled = tuple((dict(shape) | {name: 2 * dict(shape).get(name, problem.literals[name]) or 1}).items())
