@@ -33,7 +33,8 @@ def test_it_is_named_counted_kept_and_redone(how, kcontract, relu, tmp_path):
     report = kcontract("report", run, "--json")
     assert "line 2 of" in report.stderr
     assert [json.loads(report.stdout)[name] for name in ("samples", "damaged_lines", "owed")] == [2, 1, 1]
-    assert "Damaged lines, which are left out: 1" in kcontract("leaderboard", run, "--out", tmp_path).stdout
+    words = kcontract("leaderboard", run, "--out", tmp_path).stdout.split()  # The versions decide where it wraps.
+    assert "Damaged lines, which are left out: 1" in " ".join(words)
     kcontract("reweight", run, "--out", tmp_path / "again")
     assert line in (tmp_path / "again/verdicts.jsonl").read_bytes()
     with pytest.warns(UserWarning, match="line 2 of"):

@@ -14,7 +14,7 @@ from sources import elementwise, problem, with_init
 from kernel_contract.core.jobs import Verify
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.settings import Settings
-from kernel_contract.judge import ahead, evaluation, memory, planning, precompiler
+from kernel_contract.judge import ahead, memory, planning, precompiler
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.room import Room
@@ -187,7 +187,7 @@ def test_an_error_of_the_rehearsal_or_of_the_smaller_size_is_not_charged(own_jud
 
 
 def test_a_large_model_is_constructed_once_and_before_any_room_is_held(own_judge, rooms, monkeypatch):
-    monkeypatch.setattr(evaluation, "_SLOW_TO_BUILD", 0)
+    monkeypatch.setattr("kernel_contract.judge.session._SLOW_TO_BUILD", 0)
     gain = "self.gain = torch.nn.Parameter(torch.rand(4, 1))"
     task = problem("x * self.gain", init=gain, top="rows, cols = 4, 32")
     broken = with_init(elementwise(), "1 / torch.empty(1).is_meta")
