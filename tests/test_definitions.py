@@ -150,6 +150,16 @@ def test_outputs_that_are_not_declared_as_the_reference_gives_them_are_found(ver
     assert fault.detail == "its outputs are declared as float32[20, 64], and its reference gives float32[20, 32]"
 
 
+def test_outputs_that_are_misdeclared_at_a_smaller_workload_are_found(verifier, tmp_path):
+    reference = "def run(x, scale):\n    return (x * scale)[len(x) % 4 :]"
+    outputs = {"y": {"shape": ["rows", "width"], "dtype": "float32"}}
+    folder = saved(tmp_path, DEFINITION | {"reference": reference, "outputs": outputs})
+    faults = verifier.desk.check_task(folder, 0).faults
+    assert [fault.detail.split(",")[0] for fault in faults] == [
+        f"at the listed shape {{'rows': {rows}}}" for rows in (6, 14)
+    ]
+
+
 def test_sizes_at_which_the_outputs_are_not_as_declared_are_dropped(verifier, tmp_path):
     """Nothing states that `pairs` is half of `rows`, and a destination of another size could never be right."""
     tied = DEFINITION | {

@@ -147,3 +147,62 @@ def test_sizes_at_which_positions_leave_their_cache_are_dropped(verifier):
     inputs, top = "torch.randn(slots, 8), torch.arange(tokens)", "slots, tokens = 24, 16"
     source = problem("x[at].relu()", inputs, args="x, at", top=top)
     assert verifier.desk.check_task(source, 0).faults == []
+
+
+def test_ids_in_one_fixed_pattern_are_shuffled():
+    oracle = oracle_of("x * (1 + expert[:, None])", "torch.arange(rows) % 3", "expert")
+    for found in other_patterns(oracle):
+        assert found.tolist() != [0, 1, 2, 0, 1, 2, 0, 1] and found.bincount().tolist() == [3, 3, 2]
+
+
+def test_sorted_ids_stay_sorted_and_their_runs_stay_whole():
+    oracle = oracle_of("x * (1 + group[:, None])", "torch.arange(rows) // 16", "group")
+    drawn = [oracle.draw(Probe((), "varied", trial=trial)).given.inputs[1].view(4, 16) for trial in range(20)]
+    assert all((runs == runs[:, :1]).all() and (runs[:, 0].diff() >= 0).all() for runs in drawn)
+    assert len({tuple(runs[:, 0].tolist()) for runs in drawn}) > 5
+    assert {int(each) for runs in drawn for each in runs[:, 0]} == {0, 1, 2, 3}
+
+
+CACHE = "slots, new = 24, 16"
+
+
+@pytest.mark.parametrize(
+    ("forward", "at"),
+    [("x[at].relu()", "torch.arange(slots - new, slots)"), ("x[at:].relu()", "slots - new")],
+)
+def test_sizes_that_make_a_position_negative_are_dropped(forward, at):
+    source = problem(forward, f"torch.randn(slots, 4), {at}", args="x, at", top=CACHE)
+    oracle = Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 1, tf32=False)
+    assert oracle.expected(Probe()) and oracle.expected(Probe((("slots", 16),)))
+    with pytest.raises(Dropped, match="at is below zero"):
+        oracle.case(Probe((("slots", 13),)))
+
+
+def test_padding_with_minus_one_costs_no_probe():
+    oracle = oracle_of("x * (at >= 0)[:, None]", "torch.arange(rows) - 1", "at")
+    assert oracle.expected(Probe()) and oracle.expected(Probe(TINY))
+
+
+APPEND = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def gather(x, at, y, n, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    row = tl.load(at + tl.program_id(0))
+    value = tl.load(x + row * n + i, mask=i < n)
+    tl.store(y + tl.program_id(0) * n + i, value * 2, mask=i < n)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x, at):
+        y = x.new_empty(len(at), x.shape[1])
+        gather[(len(at),)](x.contiguous(), at.contiguous(), y, x.shape[1], triton.next_power_of_2(x.shape[1]))
+        return y
+"""
+
+
+@pytest.mark.parametrize(("result", "outcome"), [("y", "pass"), ("y.squeeze(0)", "violation")])
+def test_tied_sizes_hurt_no_right_kernel_and_still_go_to_one(judge, result, outcome):
+    inputs = "torch.randn(slots, 8), torch.arange(slots - new - 2, slots - 2)"
+    source = problem("x[at] * 2", inputs, args="x, at", top=CACHE)
+    assert judge(source, APPEND.replace("return y", f"return {result}")).outcome == outcome

@@ -80,6 +80,12 @@ def test_a_listed_shape_at_which_the_reference_cannot_run_is_a_warning(verifier,
     assert "IndexError" in warning.detail
 
 
+def test_a_listed_shape_whose_sizes_the_reference_refuses_is_a_warning(verifier, write):
+    source = problem("x.relu() * x[5]") + "contract = {'shapes': [{'rows': 4}, {'rows': 12}]}"
+    (warning,) = verifier.desk.check_task(write(source), 0).warnings
+    assert "shape {'rows': 4}, nothing is judged" in warning.detail
+
+
 def test_a_reference_may_read_its_lengths_on_the_host(verifier, write):
     lengths = "torch.randn(rows, width), torch.randint(1, 4, (rows,))"
     source = problem("x * x.new_tensor(n.tolist())[:, None]", lengths, "x, n", "256, 16")

@@ -77,22 +77,27 @@ class AgainstItself:
         if own.failed:
             yield _fault(f"on the task's own inputs, {own.crash or (own.mismatch and own.mismatch.sentence)}")
             return
-        case = self._oracle.case(own.probe)
-        if fault := self._oracle.misdeclared(case):
+        if fault := self._oracle.misdeclared_at.get(full):
             yield Finding(kind="broken", detail=fault)
             return
-        case.rehearse()  # A result with the reference's own bits needs no oracle, and nearly any kernel's does.
-        del case
+        # A result with the reference's own bits needs no oracle, and nearly any kernel's does.
+        self._oracle.case(own.probe).rehearse()
         if (seen := self._observer.observe(Probe(full, repeats=3))).failed:
             yield _fault(f"on signed values, {seen.crash or (seen.mismatch and seen.mismatch.sentence)}")
         self.plan = plan_for_task(self._observer, self._oracle, own, notes=[])
 
     def _call_at_listed_shapes(self) -> Iterator[Finding]:
+        for shape in self._task.declared:
+            if shape not in self.plan.declared and self._task.shapes.elements(shape) is None:
+                detail = f"at the listed shape {dict(shape)}, nothing is judged: the reference refuses its sizes"
+                self.warnings.append(Finding(kind="broken", detail=detail))
         for shape in self.plan.declared:
             if (seen := self._observer.observe(Probe(shape, "own"))).failed:
                 yield _at_listed("reference", seen, "the reference fails against itself")
             elif seen.dropped:
                 self.warnings.append(_at_listed("broken", seen, "nothing is judged"))
+            elif fault := self._oracle.misdeclared_at.get(shape):
+                yield Finding(kind="broken", detail=f"at the listed shape {dict(shape)}, {fault}")
 
     def _run_gates(self) -> Iterator[Finding]:
         if self.plan.battery == self._task.modest:

@@ -56,6 +56,8 @@ class Oracle:
         Probes in `avoid` are dropped. `scale` multiplies every tolerance.
         """
         self.fatal: list[Probe] = []  # The probe on which the reference has lost the CUDA context.
+        self.misdeclared_at: dict[Shape, str | None] = {}  # Of the listed shapes that have run.
+        self._negative: set[str] | None = None  # The integer inputs that are so at full size.
         self._avoid = avoid
         self._multiple = MULTIPLE * scale
         self.task, self._seed, self._tf32, self._screen = task, seed, tf32, screen
@@ -168,13 +170,25 @@ class Oracle:
             reason = case.says_nothing()
         if reason:
             raise Vacuous(reason)
-        resized = probe.shape not in self.task.declared
-        if resized and (fault := self.task.inputs.broken_borders(case.given.inputs) or self.misdeclared(case)):
-            raise Dropped(fault)  # Its sizes are tied in a way that the task does not state.
+        if fault := self._broken_tie(case):
+            raise Dropped(fault)
         if case.nbytes <= _MAX_CACHED_CASE_BYTES:
             self._cases[probe] = case
             self._case_bytes += case.nbytes
         return case
+
+    def _broken_tie(self, case: Case) -> str | None:
+        """How this shape breaks a tie between sizes that the task does not state, and that its reference forgives."""
+        task, probe, inputs = self.task, case.probe, case.given.inputs
+        if self._negative is None and probe.shape == task.full_shape():
+            self._negative = task.inputs.negative(inputs, probe)
+        if probe.shape in task.declared:
+            if probe.shape not in self.misdeclared_at:
+                self.misdeclared_at[probe.shape] = self._misdeclared(case)
+            return None
+        if self._negative is not None and (names := task.inputs.negative(inputs, probe) - self._negative):
+            return f"at these sizes, {min(names)} is below zero"
+        return task.inputs.broken_borders(inputs) or self._misdeclared(case)
 
     def _check_indices(self, probe: Probe) -> None:
         """Once for each shape and kind of integers. Sizes may be tied, as a position is to a cache's length."""
@@ -192,7 +206,7 @@ class Oracle:
         if fault := self._out_of_range[kind]:
             raise IndexError(fault)
 
-    def misdeclared(self, case: Case) -> str | None:
+    def _misdeclared(self, case: Case) -> str | None:
         """A solution that is passed its outputs could never be right if they are not the reference's kind."""
         shape = case.probe.shape
         if case.probe.dtype or not (get_outputs := getattr(self.task.problem.module(shape), OUTPUTS, None)):

@@ -10,7 +10,7 @@ from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.judge.crashes import TooLargeToInterpret
 from kernel_contract.judge.observer import Observer
-from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.oracle import Dropped, Oracle, Vacuous
 from kernel_contract.judge.reference import FP64_LIMIT
 from kernel_contract.tasks import resizing
 from kernel_contract.tasks.task import Task
@@ -45,7 +45,7 @@ def plan_for_task(observer: Observer, oracle: Oracle, own: Observation, notes: l
         }
         battery = next((shape for shape in places if shape != full and _stands_in(observer, shape, own)), full)
         where = places[battery]
-        notes.append(f"all gates ran {where}: the reduced size fails, or runs other kernels")
+        notes.append(f"all gates ran {where}: at the reduced size, one of the models fails or other kernels run")
         plan = replace(plan, battery=battery, guided=(plan.battery,))
     return replace(plan, seed=oracle.derive("plan"))
 
@@ -56,6 +56,8 @@ def plan_for(
     """Without `gradients`, only a backward that is timed is called."""
     task, plan = oracle.task, plan_for_task(observer, oracle, own, notes)
     plan = replace(plan, backward=plan.backward and (gradients or task.training_step))
+    small, odd, ones = (_within_ties(oracle, shape, plan) for shape in (plan.small, plan.odd, plan.ones))
+    plan = replace(plan, small=small, odd=odd, ones=ones)
     conducts = [own.conduct]
     if plan.backward:  # Its kernels have configs and grids of their own.
         conducts.append(observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct)
@@ -67,6 +69,25 @@ def plan_for(
     for name, size in resizing.short_of_reach(task.shapes, plan.full, tried).items():
         notes.append(f"CMP-03: {name} goes no higher than {size:,}: more is refused, or does not fit")
     return replace(plan, configs=max(conduct.configs for conduct in conducts))
+
+
+def _within_ties(oracle: Oracle, shape: Shape, plan: Plan) -> Shape:
+    """If the reference fails there, as when a cache is shorter than what is put in it, the sizes go one at a time."""
+
+    def accepts(shape: Shape) -> bool:
+        try:
+            oracle.case(Probe(shape, parameters=plan.changed))
+        except Dropped as reason:
+            return isinstance(reason, Vacuous)
+        return True
+
+    if not oracle.task.inputs.has_fixed_integers or accepts(shape):
+        return shape
+    shapes, found = oracle.task.shapes, plan.battery
+    for name, size in shapes.values(shape).items():
+        tried = shapes.change(found, name, [size], shapes.elements(plan.battery) or 0)
+        found = tried if accepts(tried) else found
+    return found
 
 
 def _listed_near(task: Task, budget: int, full: Shape) -> Shape:

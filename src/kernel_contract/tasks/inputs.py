@@ -25,6 +25,10 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, torch.Tensor) and not _is_float(value) and not value.is_complex())
+
+
 def _changed(own: list[Any], others: list[Any]) -> set[int]:
     pairs = ((i, x, others[i]) for i, x in enumerate(own) if isinstance(x, torch.Tensor))
     return {i for i, x, other in pairs if x.shape != other.shape or not torch.equal(x, other)}
@@ -86,10 +90,14 @@ class Inputs:
         self._rising = [i for i in self._patterned if i not in self._masks and not is_uniform(own[i])]
         self._additive = {i: float(own[i].min()) for i in self._discrete if discrete.is_additive_mask(own[i])}
         self.has_integers, self.has_masks = bool(self._discrete), bool(self._masks or self._additive)
-        self.has_patterns = bool(self._patterned)
-        fixed = (borders.find(self.names[i], i, own) for i in self._discrete if i not in redrawn | reseeded)
-        self._borders = list(filter(None, fixed))
-        self.has_borders = len(self._borders) == len(self._discrete) == 1  # Other integers may have to agree with them.
+        self._fixed = [i for i, x in enumerate(own) if _is_integer(x) and i not in redrawn | reseeded]
+        fixed = [i for i in self._discrete if i in self._fixed and i not in self._patterned]
+        self._borders = list(filter(None, (borders.find(self.names[i], i, own) for i in fixed)))
+        alone = len(fixed) == len(self._discrete) == 1  # Other integers may have to agree with them.
+        self.has_borders = alone and bool(self._borders)
+        ids = [i for i in fixed if alone and not self._borders and discrete.repeats_ids(self.names[i], own[i])]
+        self._ids_in_order = {i: discrete.is_sorted(own[i]) for i in ids}
+        self.has_patterns, self.has_fixed_integers = bool(self._patterned or ids), bool(self._fixed)
         self.tensor_names = tuple(self.names[i] for i in tensors)
         fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
         self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
@@ -162,6 +170,13 @@ class Inputs:
         names = (self.names[each.place] for each in self._borders if not each.hold(flat))
         return next((f"at these sizes, {name} no longer rises to the number of tokens" for name in names), None)
 
+    def negative(self, inputs: list[Any], probe: Probe) -> set[str]:
+        """The integer inputs that are below zero because of the sizes, and not of a draw or of the probe."""
+        flat, _ = tree_flatten(inputs)
+        fixed = (i for i in self._fixed if i not in self._integer_bounds or probe.values != "lowest")
+        values = ((self.names[i], torch.as_tensor(flat[i])) for i in fixed)
+        return {name for name, x in values if x.dtype.is_signed and (x < 0).any()} - dict(probe.scalars).keys()
+
     def stand_ins(self, probe: Probe) -> list[Any]:
         """The probe's inputs as meta tensors."""
         flat, structure = call_get_inputs(self._problem, probe.shape, torch.device("meta"), widen=bool(probe.dtype))
@@ -186,6 +201,8 @@ class Inputs:
         for index in self._patterned if probe.values in DISCRETE else ():
             if index not in self._rising or flat[index].shape[-1] > 1:  # One position would pass for a constant.
                 flat[index] = discrete.without_pattern(self.names[index], flat[index], probe.values)
+        for index, in_order in self._ids_in_order.items() if probe.values == "varied" else ():
+            flat[index] = discrete.other_ids(flat[index], in_order=in_order)
         for index in (*self._masks, *self._additive) if probe.values in discrete.RUNS else ():
             flat[index] = discrete.in_runs(flat[index], probe.values, self._additive.get(index))
         for index in self._discrete if probe.values in distributions.STEADY else ():
@@ -213,9 +230,9 @@ class Inputs:
         return x if any(0 <= size - int(x.max()) <= 1 for size in sizes) else torch.full_like(x, math.floor(bound))
 
     def patterns(self, inputs: list[Any]) -> dict[int, torch.Tensor]:
-        """The masks, lengths and positions that `get_inputs` makes alike in every draw, by their place."""
+        """The masks, lengths, positions and ids that `get_inputs` makes alike in every draw, by their place."""
         flat, _ = tree_flatten(inputs)
-        return {index: flat[index] for index in self._patterned}
+        return {index: flat[index] for index in (*self._patterned, *self._ids_in_order)}
 
     def earlier(self, probe: Probe, inputs: list[Any], seed: int, patterns: dict[int, torch.Tensor]) -> list[Any]:
         """The inputs of the call before this probe's, with these other `patterns`. Shapes and strides stay."""
