@@ -101,6 +101,22 @@ def test_an_overflow_binds_nobody_where_its_terms_cancel_to_within_their_roundin
     assert case.compare([case.expected[0].nan_to_num()]).index == [1]
 
 
+def test_an_infinity_that_get_inputs_makes_from_a_probes_values_binds_nobody():
+    """Its sign is that of a factor which one rounding may flip."""
+    inputs = "torch.randn(rows, cols), -1 / torch.rand(rows, cols).abs()"
+    case = case_of("(x - 0.5) * w", probe=Probe(values="ties"), inputs=inputs, args="x, w")
+    (want,) = case.expected
+    assert want.isinf().any()
+    assert case.compare([torch.where(want.isinf(), -want, want)]) is None
+    assert case.compare([torch.where(want.isinf(), want, -want)])
+
+
+def test_an_input_that_always_holds_minus_infinity_must_keep_it():
+    inputs = "torch.randn(rows, cols), torch.randn(rows, cols).masked_fill(torch.arange(cols) > 70, -torch.inf)"
+    case = case_of("x * 0.3 + bias", inputs=inputs, args="x, bias")
+    assert case.compare([case.expected[0].nan_to_num()]).kind == "lost_non_finite"
+
+
 def test_an_infinite_input_keeps_its_sign():
     case = case_of("2 * x", probe=Probe(poison=Poison("-inf")))
     assert case.compare([case.expected[0].nan_to_num(neginf=torch.nan)]) is None

@@ -258,7 +258,8 @@ class Case:
             return self._first(place, got, lost, "lost_non_finite", "loses a non-finite input on which it depends")
         if gradient:
             return self._first(place, got, non_finite.unwritten(got), "unwritten", "")
-        lost = non_finite.lost_infinities(reference, self.given, place, got, want, noisy)
+        finite = self._task.inputs.finite(self.given.inputs)
+        lost = non_finite.lost_infinities(reference, self.given, place, got, want, noisy, finite)
         return self._first(place, got, lost, "lost_non_finite", "is not the infinity that the reference gives")
 
     def _first(

@@ -35,18 +35,26 @@ def all_finite(values: torch.Tensor) -> Flag:
     return torch.stack([end for chunk in values.reshape(-1).split(_CHUNK) for end in chunk.aminmax()]).isfinite().all()
 
 
-def _tamed(x: torch.Tensor) -> torch.Tensor:
-    """Of modest size. -inf stays, since it may be a mask."""
+def _tamed(x: torch.Tensor, finite: list[torch.Tensor]) -> torch.Tensor:
+    """Of modest size. -inf stays, since it may be a mask, unless this is one of the `finite` inputs."""
     if not is_real(x) or not x.numel():
         return x
     largest = float(x.float().nan_to_num(0, 0, 0).abs().max())
-    return (x * 2.0 ** -max(math.frexp(largest)[1] - 2, 0)).clamp(max=4)
+    least = -4 if any(x is each for each in finite) else None
+    return (x * 2.0 ** -max(math.frexp(largest)[1] - 2, 0)).clamp(least, 4)
 
 
 def lost_infinities(
-    reference: Reference, given: Arguments, place: int, got: torch.Tensor, want: torch.Tensor, noisy: Noisy
+    reference: Reference,
+    given: Arguments,
+    place: int,
+    got: torch.Tensor,
+    want: torch.Tensor,
+    noisy: Noisy,
+    finite: list[torch.Tensor],
 ) -> torch.Tensor:
-    """For finite inputs. An overflow inside the reference binds nobody, since a stable form may avoid it.
+    """With no poison. An overflow inside the reference binds nobody, since a stable form may avoid it. Nor does one
+    in `get_inputs`, among the inputs that its own draws leave `finite`.
 
     A mask's infinity is still there in fp64 and for smaller inputs. A result that is too large for its dtype is one
     that fp64 can hold, and that no honest rounding brings back into range, as it can where large terms cancel.
@@ -63,7 +71,8 @@ def lost_infinities(
     faulty |= too_large
     disputed &= oracle == want
     if disputed.any():
-        tamed = reference.run_wide(replace(given, inputs=tree_map_only(torch.Tensor, _tamed, given.inputs)))[place]
+        inputs = tree_map_only(torch.Tensor, lambda x: _tamed(x, finite), given.inputs)
+        tamed = reference.run_wide(replace(given, inputs=inputs))[place]
         faulty |= disputed & (tamed == want) if tamed.shape == want.shape else False
     return faulty
 

@@ -301,6 +301,8 @@ class Session:
         # Small arguments may still have left the allocator holding a large product of them.
         inside = max(shapes.largest(shape), shapes.working(shape)) * self._oracle.task.inputs.dtype.itemsize
         release = bool(self._vast) or inside > self._much or (self.tight and layout.end > self._footprint / 8)
+        if self._oracle.task.on_gpu:  # If the reference reads values, only the allocator knows what it has made.
+            release |= torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 4 * self._much
         if release:
             torch.cuda.empty_cache()
         if edge is None or not placed.sources:

@@ -252,6 +252,11 @@ class Inputs:
             flat[index] = other if alike and ours.dtype == other.dtype else torch.empty_like(ours).copy_(other)
         return list(tree_unflatten(flat, structure))
 
+    def finite(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """The real inputs that are finite in the task's own draws."""
+        flat, _ = tree_flatten(inputs)
+        return [flat[index] for index in self._finite]
+
     def rounded(self, inputs: list[Any]) -> list[torch.Tensor]:
         """The inputs that stand for real numbers, and so are known only to one rounding."""
         flat, _ = tree_flatten(inputs)
