@@ -149,10 +149,20 @@ def test_sizes_at_which_positions_leave_their_cache_are_dropped(verifier):
     assert verifier.desk.check_task(source, 0).faults == []
 
 
-def test_ids_in_one_fixed_pattern_are_shuffled():
-    oracle = oracle_of("x * (1 + expert[:, None])", "torch.arange(rows) % 3", "expert")
+def test_ids_in_one_fixed_pattern_are_shuffled_in_whole_rows():
+    oracle = oracle_of("x * (1 + expert.sum(1, True))", "(torch.arange(rows)[:, None] + torch.arange(2)) % 3", "expert")
+    own = oracle.draw(Probe(TINY)).given.inputs[1].tolist()
     for found in other_patterns(oracle):
-        assert found.tolist() != [0, 1, 2, 0, 1, 2, 0, 1] and found.bincount().tolist() == [3, 3, 2]
+        assert found.tolist() != own and sorted(found.tolist()) == sorted(own)
+
+
+@pytest.mark.parametrize("integers", ["torch.arange(rows) % 5", "(torch.arange(cols) % 5).repeat(rows, 1)"])
+def test_positions_that_restart_still_count_up_from_zero(integers):
+    oracle = oracle_of("x * at.view(len(x), -1)", integers, "at")
+    drawn = torch.cat([oracle.draw(Probe((), "varied", trial=n)).given.inputs[1].view(1, -1) for n in range(8)])
+    at = drawn.view(-1, oracle.draw(Probe()).given.inputs[1].shape[-1])
+    assert not at[:, 0].any() and ((at.diff() == 1) | (at[:, 1:] == 0)).all() and at.max() == 4
+    assert len(at.unique(dim=0)) > 0.8 * len(at)
 
 
 def test_sorted_ids_stay_sorted_and_their_runs_stay_whole():
@@ -178,6 +188,20 @@ def test_sizes_that_make_a_position_negative_are_dropped(forward, at):
         oracle.case(Probe((("slots", 13),)))
 
 
+@pytest.mark.parametrize(
+    "write", ["x.index_copy(0, {}, k)", "x.index_put(({},), k)", "x.index_put(({}[:, None], torch.arange(4)), k)"]
+)
+def test_sizes_at_which_the_reference_writes_twice_to_one_place_are_dropped(write):
+    def ring(top):
+        forward = write.format("(torch.arange(len(k)) % len(x))")
+        source = problem(forward, "torch.randn(slots, 4), torch.randn(new, 4)", args="x, k", top=top)
+        return Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 1, tf32=False)
+
+    assert ring(CACHE).expected(Probe((("slots", 16),)))
+    assert not ring(CACHE).expected(Probe((("slots", 13),)))
+    assert ring("slots, new = 8, 16").expected(Probe((("slots", 13),)))  # Its own sizes do so too.
+
+
 def test_padding_with_minus_one_costs_no_probe():
     oracle = oracle_of("x * (at >= 0)[:, None]", "torch.arange(rows) - 1", "at")
     assert oracle.expected(Probe()) and oracle.expected(Probe(TINY))
@@ -201,7 +225,10 @@ class ModelNew(torch.nn.Module):
 """
 
 
-@pytest.mark.parametrize(("result", "outcome"), [("y", "pass"), ("y.squeeze(0)", "violation")])
+@pytest.mark.parametrize(
+    ("result", "outcome"),
+    [("y", "pass"), ("y.squeeze(0)", "violation"), ("y[:, :1] if len(at) == 1 and x.shape[1] > 4 else y", "violation")],
+)
 def test_tied_sizes_hurt_no_right_kernel_and_still_go_to_one(judge, result, outcome):
     inputs = "torch.randn(slots, 8), torch.arange(slots - new - 2, slots - 2)"
     source = problem("x[at] * 2", inputs, args="x, at", top=CACHE)

@@ -201,3 +201,17 @@ def test_a_constructor_may_read_a_value_or_exit_at_other_sizes_alone():
     init = "if sizes[0] == 7:\n    raise SystemExit\nif sizes[0] != 512:\n    torch.ones(1).item()"
     shapes = Shapes(Problem("p.py", problem("x", init=init, init_args="cols")))
     assert "cols" in shapes.sizes and shapes.elements((("cols", 7),)) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [("n == 1", 2), ("n > 1", 2), ("n < 2", 2), ("n >> 1 << 2", 0), ("n == 1.5 or n == 16", 0)]
+)
+def test_a_test_for_one_puts_each_size_at_one_on_its_own(text, count):
+    task = load("x.relu()", top="rows, cols = 12, 20")
+    guided = task.guide(task.plan((), task.battery), read_landmarks(text), 0).guided
+    assert sum(list(task.shapes.values(shape).values()).count(1) == 1 for shape in guided) == count
+
+
+def test_a_size_that_would_only_be_broadcast_stays_with_its_twin():
+    task = load("x * z", "torch.rand(rows, cols), torch.rand(gains)", args="x, z", top="rows, cols, gains = 12, 20, 20")
+    assert resizing.each_at_one(task.shapes, ()) == ((("rows", 1),),)

@@ -28,6 +28,7 @@ class Landmarks:
     limits: tuple[int, ...] = ()  # or compared with these,
     caps: tuple[int, ...] = ()  # or held to these by min or max.
     blocks: tuple[int, ...] = ()  # Every power of two.
+    one: bool = False  # Something is tested for being 1.
 
 
 class _Fold(ast.NodeTransformer):
@@ -80,4 +81,5 @@ def read_landmarks(source: str) -> Landmarks:
         ),
         caps=find(rf"\b(?:min|max|minimum)\({_NUMBER},", rf"\b(?:min|max|minimum)\([^\n]{{1,80}}?, ?{_NUMBER}\)"),
         blocks=tuple(number for number in find(_NUMBER, least=16) if not number & (number - 1)),
+        one=bool(re.search(r"(?:(?:[=!<]=|(?<![>-])>) ?1|(?:>=|(?<!<)<) ?2)(?![\w.])", text)),
     )

@@ -15,7 +15,7 @@ from kernel_contract.core.held import Part
 from kernel_contract.core.probe import DISCRETE, Probe, Scalars, Shape
 from kernel_contract.core.solution import OUTPUTS
 from kernel_contract.core.tensors import is_real, leaves
-from kernel_contract.judge.bounds import INDEXING, InRange, OutOfRange
+from kernel_contract.judge.bounds import INDEXING, OVERWRITING, InRange, OutOfRange
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.reference import Arguments, Reference, Shortcuts
 from kernel_contract.numerics.precision import MULTIPLE, Precision
@@ -67,7 +67,7 @@ class Oracle:
         self._references: dict[tuple[Shape, str | None, Scalars], Reference] = {}
         self._cases: dict[Probe, Case] = {}
         self._case_bytes = 0
-        self._out_of_range: dict[Probe, str | None] = {}
+        self._watched: dict[Probe, str | bool] = {}
         self._on_host: dict[Hashable, Any] = {}
         self.shortcuts = Shortcuts()
 
@@ -194,17 +194,24 @@ class Oracle:
         """Once for each shape and kind of integers. Sizes may be tied, as a position is to a cache's length."""
         values = probe.values if probe.values in DISCRETE else "own"
         kind, task = Probe(probe.shape, values, scalars=probe.scalars), self.task
-        if not (task.on_gpu and task.study.operators & INDEXING) or (values == "own" and probe.shape in task.declared):
+        watched = INDEXING if task.on_gpu else OVERWRITING  # The CPU checks ranges by itself.
+        if not task.study.operators & watched or (values == "own" and probe.shape in task.declared):
             return
-        if kind not in self._out_of_range:
+        if isinstance(found := self._indices(kind), str):
+            raise IndexError(found)
+        if found and values == "own" and self._indices(Probe(task.modest, "own")) is False:
+            raise IndexError("it writes twice to one place")
+
+    def _indices(self, kind: Probe) -> str | bool:
+        """What is out of range, or else whether the reference writes twice to one place."""
+        if kind not in self._watched:
             try:
-                with InRange():
+                with InRange() as watch:
                     self.draw(kind).says_nothing()
-                self._out_of_range[kind] = None
+                self._watched[kind] = watch.writes_twice
             except OutOfRange as error:
-                self._out_of_range[kind] = str(error)
-        if fault := self._out_of_range[kind]:
-            raise IndexError(fault)
+                self._watched[kind] = str(error)
+        return self._watched[kind]
 
     def _misdeclared(self, case: Case) -> str | None:
         """A solution that is passed its outputs could never be right if they are not the reference's kind."""

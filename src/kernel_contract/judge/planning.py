@@ -56,8 +56,10 @@ def plan_for(
     """Without `gradients`, only a backward that is timed is called."""
     task, plan = oracle.task, plan_for_task(observer, oracle, own, notes)
     plan = replace(plan, backward=plan.backward and (gradients or task.training_step))
-    small, odd, ones = (_within_ties(oracle, shape, plan) for shape in (plan.small, plan.odd, plan.ones))
-    plan = replace(plan, small=small, odd=odd, ones=ones)
+    if task.inputs.has_fixed_integers:
+        shapes = (plan.small, plan.odd, plan.ones, *plan.longer)
+        small, odd, ones, *longer = (_within_ties(oracle, shape, plan) for shape in shapes)
+        plan = replace(plan, small=small, odd=odd, ones=ones, longer=tuple(dict.fromkeys(longer)))
     conducts = [own.conduct]
     if plan.backward:  # Its kernels have configs and grids of their own.
         conducts.append(observer.observe(Probe(plan.battery, backward="once", parameters=plan.changed)).conduct)
@@ -81,11 +83,12 @@ def _within_ties(oracle: Oracle, shape: Shape, plan: Plan) -> Shape:
             return isinstance(reason, Vacuous)
         return True
 
-    if not oracle.task.inputs.has_fixed_integers or accepts(shape):
-        return shape
     shapes, found = oracle.task.shapes, plan.battery
+    most = max(shapes.elements(found) or 0, resizing.REACH * oracle.task.battery)
+    if (shapes.elements(shape) or 0) > most or accepts(shape):  # A larger one waits for its room.
+        return shape
     for name, size in shapes.values(shape).items():
-        tried = shapes.change(found, name, [size], shapes.elements(plan.battery) or 0)
+        tried = shapes.change(found, name, [size], most)
         found = tried if accepts(tried) else found
     return found
 

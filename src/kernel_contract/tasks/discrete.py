@@ -65,25 +65,6 @@ def without_pattern(name: str, x: torch.Tensor, values: str) -> torch.Tensor:
     return x
 
 
-def is_sorted(x: torch.Tensor) -> bool:
-    return bool((x.diff() >= 0).all())
-
-
-def repeats_ids(name: str, x: torch.Tensor) -> bool:
-    """As `arange(tokens) % experts` does. Each id comes twice or so, which borders and sizes do not."""
-    if x.is_floating_point() or x.dim() != 1 or is_named_borders(name):
-        return False
-    return 1 < len(x.unique()) <= len(x) // 2
-
-
-def other_ids(x: torch.Tensor, *, in_order: bool) -> torch.Tensor:
-    """Sorted ids stay sorted, and each run stays whole: a kernel may rely on groups that fill its blocks."""
-    if not in_order:
-        return x[torch.randperm(len(x), device=x.device)]
-    ids, run = x.unique(return_inverse=True)
-    return ids[torch.randint(len(ids), ids.shape, device=x.device).sort().values][run]
-
-
 def in_runs(x: torch.Tensor, values: str, hidden: float | None) -> torch.Tensor:
     """`hidden` is an additive mask's other value. Under huge scores, only a row with one element left is stable."""
     where = runs(x, x.dim() - 1, longest=values in ENDS)

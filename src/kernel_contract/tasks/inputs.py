@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernel_contract.core.probe import DISCRETE, Probe, Shape
 from kernel_contract.core.tensors import is_fp8, seed_everything
-from kernel_contract.tasks import borders, discrete, distributions
+from kernel_contract.tasks import borders, discrete, distributions, ids
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.sources import NARROW, End, Refill, call_get_inputs
 from kernel_contract.tasks.weights import is_uniform
@@ -95,9 +95,9 @@ class Inputs:
         self._borders = list(filter(None, (borders.find(self.names[i], i, own) for i in fixed)))
         alone = len(fixed) == len(self._discrete) == 1  # Other integers may have to agree with them.
         self.has_borders = alone and bool(self._borders)
-        ids = [i for i in fixed if alone and not self._borders and discrete.repeats_ids(self.names[i], own[i])]
-        self._ids_in_order = {i: discrete.is_sorted(own[i]) for i in ids}
-        self.has_patterns, self.has_fixed_integers = bool(self._patterned or ids), bool(self._fixed)
+        lone = fixed if alone and not self._borders else []
+        self._ids = {i: vary for i in lone if (vary := ids.how_to_vary(self.names[i], own[i]))}
+        self.has_patterns, self.has_fixed_integers = bool(self._patterned or self._ids), bool(self._fixed)
         self.tensor_names = tuple(self.names[i] for i in tensors)
         fed = [self._fed_by(place, shape, own) for place in range(len(sources))] + [[i] for i in self._direct]
         self.source_names = tuple(" and ".join(self.names[i] for i in inputs) for inputs in fed)
@@ -201,8 +201,8 @@ class Inputs:
         for index in self._patterned if probe.values in DISCRETE else ():
             if index not in self._rising or flat[index].shape[-1] > 1:  # One position would pass for a constant.
                 flat[index] = discrete.without_pattern(self.names[index], flat[index], probe.values)
-        for index, in_order in self._ids_in_order.items() if probe.values == "varied" else ():
-            flat[index] = discrete.other_ids(flat[index], in_order=in_order)
+        for index, vary in self._ids.items() if probe.values == "varied" else ():
+            flat[index] = vary(flat[index])
         for index in (*self._masks, *self._additive) if probe.values in discrete.RUNS else ():
             flat[index] = discrete.in_runs(flat[index], probe.values, self._additive.get(index))
         for index in self._discrete if probe.values in distributions.STEADY else ():
@@ -232,7 +232,7 @@ class Inputs:
     def patterns(self, inputs: list[Any]) -> dict[int, torch.Tensor]:
         """The masks, lengths, positions and ids that `get_inputs` makes alike in every draw, by their place."""
         flat, _ = tree_flatten(inputs)
-        return {index: flat[index] for index in (*self._patterned, *self._ids_in_order)}
+        return {index: flat[index] for index in (*self._patterned, *self._ids)}
 
     def earlier(self, probe: Probe, inputs: list[Any], seed: int, patterns: dict[int, torch.Tensor]) -> list[Any]:
         """The inputs of the call before this probe's, with these other `patterns`. Shapes and strides stay."""

@@ -8,7 +8,7 @@ from kernel_contract.core.probe import Shape
 from kernel_contract.tasks.shapes import Shapes
 
 REACH = 4  # Each size may be this many times the task's own. The prompt says so.
-_MAX_LONGER, _MAX_GUIDED, _MAX_VAST = 8, 12, 4
+_MAX_LONGER, _MAX_GUIDED, _MAX_VAST, _MAX_AT_ONE = 8, 12, 4, 6
 _MAX_GRID_HEIGHT = 65_535
 _ROOM_FOR_A_WINDOW = 12
 _TRITON_ALIGNMENT = 16  # It compiles another kernel for multiples of this.
@@ -68,6 +68,14 @@ def remainders(shapes: Shapes, base: Shape, full: Shape, budget: int) -> tuple[S
 def ones(shapes: Shapes, base: Shape) -> Shape:
     """A size that can be nothing else but 1 is broadcast there, which no caller means."""
     return _change_all(shapes, base, {name: [1 if shapes.varies(name) else own] for name, own in shapes.sizes.items()})
+
+
+def each_at_one(shapes: Shapes, base: Shape) -> tuple[Shape, ...]:
+    """As one new token meets a long cache. A size that cannot change on its own would only be broadcast."""
+    values = shapes.values(base)
+    free = (name for name, size in values.items() if shapes.elements(shapes.shape(values | {name: 2 * size})))
+    found = (shapes.shape(values | {name: 1}) for name in free)
+    return tuple(shape for shape in found if shape != base and shapes.elements(shape))[:_MAX_AT_ONE]
 
 
 def _above(shapes: Shapes, name: str, own: int, times: float) -> list[int]:
