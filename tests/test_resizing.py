@@ -215,3 +215,34 @@ def test_a_test_for_one_puts_each_size_at_one_on_its_own(text, count):
 def test_a_size_that_would_only_be_broadcast_stays_with_its_twin():
     task = load("x * z", "torch.rand(rows, cols), torch.rand(gains)", args="x, z", top="rows, cols, gains = 12, 20, 20")
     assert resizing.each_at_one(task.shapes, ()) == ((("rows", 1),),)
+
+
+TABLE = "torch.rand(rows, cols), torch.rand(slots, cols)"
+
+
+@pytest.mark.parametrize(
+    ("forward", "bad", "good"),
+    [
+        ("x + z[: len(x)]", {"slots": 1}, {"slots": 1, "rows": 1}),
+        ("x[:, None, None] @ z[: len(x), None, :, None]", {"slots": 1}, {"rows": 1}),
+        ("z.clone()[24 : 24 + len(x)].copy_(x).sum() + x", {"slots": 1, "rows": 1}, {"slots": 25, "rows": 1}),
+    ],
+)
+def test_a_shape_that_only_broadcasting_allows_is_refused(forward, bad, good):
+    top = "rows, cols, slots = 12, 20, 40"
+    shapes = load(forward, TABLE, args="x, z", top=top).shapes
+    assert shapes.elements(tuple(good.items())) and not shapes.elements(tuple(bad.items()))
+    listed = load(forward, TABLE, args="x, z", top=f"{top}\ncontract = {{'shapes': [{bad}]}}").shapes
+    assert listed.elements(tuple(bad.items()))
+
+
+def test_broadcasting_that_the_task_itself_does_is_kept():
+    shapes = load("x - x.mean(0, keepdim=True)", top="rows, cols = 1, 20").shapes
+    assert shapes.elements((("rows", 4),)) and shapes.elements((("cols", 1),))
+
+
+def test_grouped_heads_get_one_shared_head():
+    heads = "torch.rand(3, heads, 8), torch.rand(3, shared, 8)"
+    task = load("x * z.repeat_interleave(x.shape[1] // z.shape[1], 1)", heads, args="x, z", top="heads, shared = 4, 2")
+    found = map(task.shapes.values, resizing.each_at_one(task.shapes, task.plan((), task.battery).odd))
+    assert any(each["shared"] == 1 < each["heads"] for each in found)

@@ -72,8 +72,12 @@ def ones(shapes: Shapes, base: Shape) -> Shape:
 
 def each_at_one(shapes: Shapes, base: Shape) -> tuple[Shape, ...]:
     """As one new token meets a long cache. A size that cannot change on its own would only be broadcast."""
-    values = shapes.values(base)
-    free = (name for name, size in values.items() if shapes.elements(shapes.shape(values | {name: 2 * size})))
+    values, own = shapes.values(base), shapes.sizes
+    free = (
+        name
+        for name in own
+        if any(shapes.elements(((name, n),)) for n in (2 * own[name], max(own[name] // 2, 2)) if n != own[name])
+    )
     found = (shapes.shape(values | {name: 1}) for name in free)
     return tuple(shape for shape in found if shape != base and shapes.elements(shape))[:_MAX_AT_ONE]
 

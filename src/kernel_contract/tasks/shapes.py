@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_unflatten
 
 from kernel_contract.core.probe import Shape
 from kernel_contract.core.tensors import leaves
+from kernel_contract.tasks.broadcasts import Broadcasts
 from kernel_contract.tasks.problem import Problem
 from kernel_contract.tasks.sources import call_get_inputs
 
@@ -32,6 +33,7 @@ class _Results(TorchDispatchMode):
     def __init__(self, operations: int) -> None:
         super().__init__()
         self.largest = self.peak = self._alive = 0
+        self.broadcasts = Broadcasts()
         self._left = operations
 
     def add(self, elements: int) -> None:
@@ -47,6 +49,7 @@ class _Results(TorchDispatchMode):
         if getattr(kwargs.get("device"), "type", None) == "cuda":  # A reference that names it would really run.
             kwargs = kwargs | {"device": _META}
         result = func(*args, **kwargs)
+        self.broadcasts.note(func, args, result)
         if not func.is_view:
             for tensor in leaves(result):
                 if func._schema.is_mutable:
@@ -101,7 +104,9 @@ class Shapes:
         own = self._instantiate(())
         self.parameter_bytes = sum(tensor.nbytes for tensor in own.model.parameters())
         # If it reads values or loops at length, another shape is accepted when it gets as far.
-        self._stop = own.follow(_MAX_OPERATIONS)[1]
+        results, self._stop = own.follow(_MAX_OPERATIONS)
+        self._broadcasts = results.broadcasts
+        self._listed = [problem.literals | sizes for sizes in problem.contract.shapes]
         of_inputs, of_parameters = {}, {}
         self.of_inputs_alone: set[str] = set()
         for name, value in problem.literals.items():
@@ -149,6 +154,8 @@ class Shapes:
             return None
         results, stop = instance.follow(_FIRST_OPERATIONS if self._stop == "too long" else _MAX_OPERATIONS)
         if stop not in (None, "too long", self._stop):
+            return None
+        if results.broadcasts.beyond(self._broadcasts) and self._problem.literals | dict(shape) not in self._listed:
             return None
         result = 0 if self._stop or stop else results.largest
         inputs = [size.numel() for size in instance.input_shapes]
