@@ -129,7 +129,8 @@ def test_the_folder_is_read_by_all_that_reads_tasks(made, verifier, kcontract):
     tasks = list_tasks(made)
     assert len(tasks) == 4 and all(task.family == "activation" and task.summary for task in tasks)
     assert '"split"' not in KernelContractEnv(made, verifier=verifier).reset(seed=0)[0]
-    assert "1 sound" in kcontract("check-task", tasks[0].id).stdout
+    printed = kcontract("check-task", tasks[0].id, "--device", "cpu").stdout
+    assert "1 sound" in printed and "1 of 1 ran scaled down" in printed
 
 
 def test_it_resumes_after_a_kill_and_keeps_an_edit(out, made, kcontract, jobs):

@@ -90,5 +90,7 @@ def check_task(
     if as_json:
         typer.echo(json.dumps([report.model_dump(by_alias=True) for report in reports]))
     else:
+        if scaled := sum(report.scaled_down for report in reports):
+            console.print(f"With no GPU, {scaled} of {len(reports)} ran scaled down. Full size may differ.")
         console.print(", ".join(f"{counts[status]} {status}" for status in _STYLES))
     raise typer.Exit(int(counts["sound"] < len(reports)))
