@@ -184,12 +184,18 @@ def test_sizes_that_make_a_position_negative_are_dropped(forward, at):
     source = problem(forward, f"torch.randn(slots, 4), {at}", args="x, at", top=CACHE)
     oracle = Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 1, tf32=False)
     assert oracle.expected(Probe()) and oracle.expected(Probe((("slots", 16),)))
-    with pytest.raises(Dropped, match="at is below zero"):
+    with pytest.raises(Dropped, match="below zero"):
         oracle.case(Probe((("slots", 13),)))
 
 
 @pytest.mark.parametrize(
-    "write", ["x.index_copy(0, {}, k)", "x.index_put(({},), k)", "x.index_put(({}[:, None], torch.arange(4)), k)"]
+    "write",
+    [
+        "x.index_copy(0, {}, k)",
+        "x.index_put(({},), k)",
+        "x.index_put(({}[:, None], torch.arange(4)), k)",
+        "x.scatter(0, {}[:, None].expand_as(k), k)",
+    ],
 )
 def test_sizes_at_which_the_reference_writes_twice_to_one_place_are_dropped(write):
     def ring(top):
@@ -200,6 +206,28 @@ def test_sizes_at_which_the_reference_writes_twice_to_one_place_are_dropped(writ
     assert ring(CACHE).expected(Probe((("slots", 16),)))
     assert not ring(CACHE).expected(Probe((("slots", 13),)))
     assert ring("slots, new = 8, 16").expected(Probe((("slots", 13),)))  # Its own sizes do so too.
+
+
+def tied(forward, more=""):
+    inputs = f"torch.randn(slots, 4), torch.randn(new, 4), {more}"
+    source = problem(forward, inputs, args="x, k, past" if more else "x, k", top=CACHE)
+    return Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 1, tf32=False)
+
+
+def test_sizes_at_which_an_index_wraps_around_are_dropped():
+    last = tied("k + x[torch.arange(len(x) - len(k), len(x))]")
+    assert last.expected(Probe((("slots", 16),)))
+    with pytest.raises(Dropped, match="an index below zero"):
+        last.case(Probe((("slots", 13),)))
+    assert tied("k + x[torch.arange(len(k)) - 1]").expected(Probe((("slots", 15),)))  # Its own sizes do so too.
+
+
+@pytest.mark.parametrize(("new", "past"), [(1, 24), (2, 23)])
+def test_an_offset_past_the_end_of_a_table_is_dropped(new, past):
+    oracle = tied("k * x[past : past + len(k)]", "3")
+    assert oracle.expected(Probe((("new", new),), scalars=(("past", past - 1),)))
+    with pytest.raises(Dropped, match="only by broadcasting"):
+        oracle.case(Probe((("new", new),), scalars=(("past", past),)))
 
 
 def test_padding_with_minus_one_costs_no_probe():

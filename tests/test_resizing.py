@@ -209,7 +209,31 @@ def test_a_constructor_may_read_a_value_or_exit_at_other_sizes_alone():
 def test_a_test_for_one_puts_each_size_at_one_on_its_own(text, count):
     task = load("x.relu()", top="rows, cols = 12, 20")
     guided = task.guide(task.plan((), task.battery), read_landmarks(text), 0).guided
-    assert sum(list(task.shapes.values(shape).values()).count(1) == 1 for shape in guided) == count
+    at_one = [sizes for sizes in map(task.shapes.values, guided) if 1 in sizes.values()]
+    assert sum(sizes["rows"] <= 12 and sizes["cols"] <= 20 for sizes in at_one) == count
+
+
+def guided_sizes(text):
+    task = load("x.relu()", "torch.rand(heads, new, cached)", top="heads, new, cached = 2, 3, 20")
+    guided = task.guide(task.plan((), task.battery), read_landmarks(text), 0).guided
+    return [tuple(task.shapes.values(shape).values()) for shape in guided]
+
+
+@pytest.mark.parametrize("text", ["if new == 1: pass", "scale.squeeze()"])
+def test_a_test_for_one_leaves_each_size_long_among_ones(text):
+    assert {(7, 1, 1), (1, 11, 1), (1, 1, 79)} <= set(guided_sizes(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "tried"),
+    [
+        ("if new == cached: pass", True),
+        ("y = x.T if x.shape != (a, b) else x", True),
+        ("assert k == other\nif x.dtype == torch.half or n % 2 == 0: pass", False),
+    ],
+)
+def test_a_test_for_equality_makes_the_sizes_equal(text, tried):
+    assert ((4, 4, 4) in guided_sizes(text)) == tried
 
 
 def test_a_size_that_would_only_be_broadcast_stays_with_its_twin():
@@ -217,6 +241,7 @@ def test_a_size_that_would_only_be_broadcast_stays_with_its_twin():
     assert resizing.each_at_one(task.shapes, ()) == ((("rows", 1),),)
 
 
+WIDTH = "rows, width = 12, 4"
 TABLE = "torch.rand(rows, cols), torch.rand(slots, cols)"
 
 
@@ -239,6 +264,15 @@ def test_a_shape_that_only_broadcasting_allows_is_refused(forward, bad, good):
 def test_broadcasting_that_the_task_itself_does_is_kept():
     shapes = load("x - x.mean(0, keepdim=True)", top="rows, cols = 1, 20").shapes
     assert shapes.elements((("rows", 4),)) and shapes.elements((("cols", 1),))
+
+
+def test_a_shift_by_one_token_is_tried_with_one_token():
+    assert load("x.clone()[1:].copy_(x[:-1] * x[:1]).sum() + x").shapes.elements((("rows", 1),))
+
+
+def test_a_size_that_empties_an_input_is_refused():
+    shapes = load("torch.cat([z, x])", "torch.rand(rows, 8), torch.rand(width - 1, 8)", args="x, z", top=WIDTH).shapes
+    assert shapes.elements((("width", 2),)) and not shapes.elements((("width", 1),))
 
 
 def test_grouped_heads_get_one_shared_head():

@@ -28,7 +28,8 @@ class Landmarks:
     limits: tuple[int, ...] = ()  # or compared with these,
     caps: tuple[int, ...] = ()  # or held to these by min or max.
     blocks: tuple[int, ...] = ()  # Every power of two.
-    one: bool = False  # Something is tested for being 1.
+    one: bool = False  # Something is tested for being 1, or squeezed if it is.
+    equal: bool = False  # A branch depends on whether two things are equal.
 
 
 class _Fold(ast.NodeTransformer):
@@ -81,5 +82,6 @@ def read_landmarks(source: str) -> Landmarks:
         ),
         caps=find(rf"\b(?:min|max|minimum)\({_NUMBER},", rf"\b(?:min|max|minimum)\([^\n]{{1,80}}?, ?{_NUMBER}\)"),
         blocks=tuple(number for number in find(_NUMBER, least=16) if not number & (number - 1)),
-        one=bool(re.search(r"(?:(?:[=!<]=|(?<![>-])>) ?1|(?:>=|(?<!<)<) ?2)(?![\w.])", text)),
+        one=bool(re.search(r"(?:(?:[=!<]=|(?<![>-])>) ?1|(?:>=|(?<!<)<) ?2)(?![\w.])|squeeze\(\)", text)),
+        equal=bool(re.search(r"(?m)^(?!\s*(?:assert|TORCH_CHECK)).*[=!]= ?\(?(?!torch\.|tl\.)[A-Za-z_]", text)),
     )

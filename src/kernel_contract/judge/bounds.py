@@ -13,7 +13,7 @@ _ALONG_AN_AXIS = frozenset(
     "gather scatter scatter_add scatter_reduce index_select index_add index_copy index_reduce".split()  # noqa: SIM905
 )
 INDEXING = _BY_SUBSCRIPT | _ALONG_AN_AXIS | {"embedding"}
-OVERWRITING = frozenset({"index_copy", "index_put"})
+FORGIVING = _BY_SUBSCRIPT | {"index_copy", "scatter"}
 
 
 class OutOfRange(IndexError):
@@ -37,6 +37,9 @@ def _ranges(name: str, args: Any) -> Iterator[tuple[torch.Tensor, int, int]]:
 
 def _writes_twice(name: str, args: Any) -> bool:
     """PyTorch leaves open which value stays."""
+    if name == "scatter":
+        several = isinstance(args[3], torch.Tensor) and args[2].dim() > 0
+        return several and not args[2].sort(args[1]).values.diff(dim=args[1]).all()
     if name == "index_copy":
         indices = [args[2]]
     elif name == "index_put" and args[2].numel() > 1 and not any(args[3:]):
@@ -52,12 +55,17 @@ def _writes_twice(name: str, args: Any) -> bool:
 
 
 class InRange(TorchDispatchMode):
-    writes_twice = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.forgiven: set[str] = set()  # What PyTorch allows, and a task may not mean.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for index, least, size in _ranges(name_of(func), args):
             for end in torch.stack(index.aminmax()).tolist() if index.numel() else ():
                 if not least <= end < size:
                     raise OutOfRange(f"index {end} is out of range for an axis of size {size}")
-        self.writes_twice = self.writes_twice or _writes_twice(name_of(func), args)
+                if end < 0:
+                    self.forgiven.add("it takes an index below zero")
+        if "reduce" not in (kwargs or {}) and _writes_twice(name_of(func), args):
+            self.forgiven.add("it writes twice to one place")
         return func(*args, **(kwargs or {}))

@@ -8,6 +8,7 @@ from kernel_contract.core.landmarks import read_landmarks
 from kernel_contract.core.observation import Observation
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.probe import Probe, Shape
+from kernel_contract.judge.bounds import INDEXING
 from kernel_contract.judge.crashes import TooLargeToInterpret
 from kernel_contract.judge.observer import Observer
 from kernel_contract.judge.oracle import Dropped, Oracle, Vacuous
@@ -56,7 +57,7 @@ def plan_for(
     """Without `gradients`, only a backward that is timed is called."""
     task, plan = oracle.task, plan_for_task(observer, oracle, own, notes)
     plan = replace(plan, backward=plan.backward and (gradients or task.training_step))
-    if task.inputs.has_fixed_integers:
+    if task.inputs.has_fixed_integers or task.study.operators & INDEXING:
         shapes = (plan.small, plan.odd, plan.ones, *plan.longer)
         small, odd, ones, *longer = (_within_ties(oracle, shape, plan) for shape in shapes)
         plan = replace(plan, small=small, odd=odd, ones=ones, longer=tuple(dict.fromkeys(longer)))

@@ -82,6 +82,18 @@ def each_at_one(shapes: Shapes, base: Shape) -> tuple[Shape, ...]:
     return tuple(shape for shape in found if shape != base and shapes.elements(shape))[:_MAX_AT_ONE]
 
 
+def each_alone(shapes: Shapes, at_ones: Shape, full: Shape, budget: int) -> tuple[Shape, ...]:
+    """One size long and all others at 1, for a path that two sizes of 1 choose, or that expects a short cache."""
+    own = shapes.values(full)
+    found = (shapes.change(at_ones, name, _above(shapes, name, own[name], REACH), budget) for name in own)
+    return tuple(shape for shape in found if shape != at_ones)[:_MAX_AT_ONE]
+
+
+def equal(shapes: Shapes, base: Shape) -> Shape:
+    """As many queries as keys, say. The other shapes keep sizes apart. This value is within every size's reach."""
+    return _change_all(shapes, base, {name: [REACH] for name in shapes.sizes})
+
+
 def _above(shapes: Shapes, name: str, own: int, times: float) -> list[int]:
     most = int(times * own)
     return shapes.near(name, next(_primes(most, -1), 2), least=own + 1, most=most) + [most] * (most > own)

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kernel_contract.core.probe import Shape
+from kernel_contract.core.probe import Scalars, Shape
 from kernel_contract.core.tensors import leaves
 from kernel_contract.tasks.broadcasts import Broadcasts
 from kernel_contract.tasks.problem import Problem
@@ -73,6 +73,10 @@ class _Instance:
     def parameter_shapes(self) -> list[torch.Size]:
         return [tensor.shape for tensor in self.model.parameters()]
 
+    @property
+    def has_empty(self) -> bool:
+        return not all(size.numel() for size in self.input_shapes)
+
     def follow(self, operations: int) -> tuple[_Results, str | None]:
         """What the reference makes, and what stopped it."""
         results = _Results(operations)
@@ -100,12 +104,13 @@ class Shapes:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._extent: Callable[[Shape], _Extent | None] = cache(self._measure)
+        self.only_broadcasts = cache(self._only_broadcasts)
         self._needs_values = False  # At its own shape.
         own = self._instantiate(())
         self.parameter_bytes = sum(tensor.nbytes for tensor in own.model.parameters())
         # If it reads values or loops at length, another shape is accepted when it gets as far.
         results, self._stop = own.follow(_MAX_OPERATIONS)
-        self._broadcasts = results.broadcasts
+        self._broadcasts, self._has_empty = results.broadcasts, own.has_empty
         self._listed = [problem.literals | sizes for sizes in problem.contract.shapes]
         of_inputs, of_parameters = {}, {}
         self.of_inputs_alone: set[str] = set()
@@ -145,6 +150,19 @@ class Shapes:
                 raise
         return make(_CPU)
 
+    def _follow(self, instance: _Instance) -> tuple[_Results, str | None]:
+        return instance.follow(_FIRST_OPERATIONS if self._stop == "too long" else _MAX_OPERATIONS)
+
+    def _only_broadcasts(self, shape: Shape, scalars: Scalars) -> bool:
+        """Whether these arguments of `forward` break a tie with a size, as an offset past a table's end does."""
+        if self.elements(shape) is None:
+            return False
+        instance, changes = self._instantiate(shape), dict(scalars)
+        flat, structure = tree_flatten(instance.inputs)
+        named = zip(self._problem.input_names(instance.inputs), flat, strict=True)
+        inputs = tree_unflatten([changes.get(name, x) if type(x) is int else x for name, x in named], structure)
+        return self._follow(_Instance(inputs, instance.model))[0].broadcasts.beyond(self._broadcasts)
+
     def _measure(self, shape: Shape) -> _Extent | None:
         if not self._problem.allows(shape):
             return None
@@ -152,10 +170,11 @@ class Shapes:
             instance = self._instantiate(shape)
         except (Exception, SystemExit):
             return None
-        results, stop = instance.follow(_FIRST_OPERATIONS if self._stop == "too long" else _MAX_OPERATIONS)
+        results, stop = self._follow(instance)
         if stop not in (None, "too long", self._stop):
             return None
-        if results.broadcasts.beyond(self._broadcasts) and self._problem.literals | dict(shape) not in self._listed:
+        unmeant = results.broadcasts.beyond(self._broadcasts) or (instance.has_empty and not self._has_empty)
+        if unmeant and self._problem.literals | dict(shape) not in self._listed:
             return None
         result = 0 if self._stop or stop else results.largest
         inputs = [size.numel() for size in instance.input_shapes]

@@ -254,14 +254,17 @@ class Task:
             ]
         known = (plan.full, plan.battery, plan.small, plan.odd, plan.ones, *plan.longer)
         guided = resizing.guided(shapes, marks, plan.small, plan.full, fixed + room // 4)
-        at_one = resizing.each_at_one(shapes, plan.odd) if marks.one else ()
+        special = [resizing.equal(shapes, plan.small)] if marks.equal else []
+        if marks.one:
+            special += resizing.each_at_one(shapes, plan.odd)
+            special += resizing.each_alone(shapes, plan.ones, plan.full, fixed + room // 4)
         vast = (*stretched, *resizing.vast(shapes, marks, grid_height * self.on_gpu, plan.full, most))
         return replace(
             plan,
             longer=tuple(
                 dict.fromkeys(plan.longer + resizing.spanning(shapes, marks, plan.small, scaled, fixed + room))
             ),
-            guided=tuple(shape for shape in (*plan.guided, *guided, *at_one) if shape not in known),
+            guided=tuple(shape for shape in (*plan.guided, *guided, *special) if shape not in known),
             aligned=tuple(shape for shape in guided if resizing.aligned(shapes, marks, shape))[:2],
             vast=tuple(shape for shape in dict.fromkeys(vast) if shape not in (*known, *guided)),
             special_at_full=resizing.differs_at_full(shapes, marks, plan.battery, plan.full),
