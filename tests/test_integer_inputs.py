@@ -184,7 +184,7 @@ def test_sizes_that_make_a_position_negative_are_dropped(forward, at):
     source = problem(forward, f"torch.randn(slots, 4), {at}", args="x, at", top=CACHE)
     oracle = Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 1, tf32=False)
     assert oracle.expected(Probe()) and oracle.expected(Probe((("slots", 16),)))
-    with pytest.raises(Dropped, match="below zero"):
+    with pytest.raises(Dropped, match="at is below zero"):
         oracle.case(Probe((("slots", 13),)))
 
 
@@ -214,12 +214,8 @@ def tied(forward, more=""):
     return Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 1, tf32=False)
 
 
-def test_sizes_at_which_an_index_wraps_around_are_dropped():
-    last = tied("k + x[torch.arange(len(x) - len(k), len(x))]")
-    assert last.expected(Probe((("slots", 16),)))
-    with pytest.raises(Dropped, match="an index below zero"):
-        last.case(Probe((("slots", 13),)))
-    assert tied("k + x[torch.arange(len(k)) - 1]").expected(Probe((("slots", 15),)))  # Its own sizes do so too.
+def test_a_window_may_wrap_around_a_ring_though_the_tasks_own_does_not():
+    assert tied("k + x[torch.arange(18 - len(k), 18)]").expected(Probe((("new", 23),)))
 
 
 @pytest.mark.parametrize(("new", "past"), [(1, 24), (2, 23)])

@@ -13,7 +13,7 @@ _ALONG_AN_AXIS = frozenset(
     "gather scatter scatter_add scatter_reduce index_select index_add index_copy index_reduce".split()  # noqa: SIM905
 )
 INDEXING = _BY_SUBSCRIPT | _ALONG_AN_AXIS | {"embedding"}
-FORGIVING = _BY_SUBSCRIPT | {"index_copy", "scatter"}
+OVERWRITING = frozenset({"index_copy", "index_put", "scatter"})
 
 
 class OutOfRange(IndexError):
@@ -55,17 +55,13 @@ def _writes_twice(name: str, args: Any) -> bool:
 
 
 class InRange(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.forgiven: set[str] = set()  # What PyTorch allows, and a task may not mean.
+    writes_twice = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for index, least, size in _ranges(name_of(func), args):
             for end in torch.stack(index.aminmax()).tolist() if index.numel() else ():
                 if not least <= end < size:
                     raise OutOfRange(f"index {end} is out of range for an axis of size {size}")
-                if end < 0:
-                    self.forgiven.add("it takes an index below zero")
-        if "reduce" not in (kwargs or {}) and _writes_twice(name_of(func), args):
-            self.forgiven.add("it writes twice to one place")
+        if "reduce" not in (kwargs or {}):
+            self.writes_twice = self.writes_twice or _writes_twice(name_of(func), args)
         return func(*args, **(kwargs or {}))

@@ -15,7 +15,7 @@ from kernel_contract.core.held import Part
 from kernel_contract.core.probe import DISCRETE, Probe, Scalars, Shape
 from kernel_contract.core.solution import OUTPUTS
 from kernel_contract.core.tensors import is_real, leaves
-from kernel_contract.judge.bounds import FORGIVING, INDEXING, InRange, OutOfRange
+from kernel_contract.judge.bounds import INDEXING, OVERWRITING, InRange, OutOfRange
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.reference import Arguments, Reference, Shortcuts
 from kernel_contract.numerics.precision import MULTIPLE, Precision
@@ -67,7 +67,7 @@ class Oracle:
         self._references: dict[tuple[Shape, str | None, Scalars], Reference] = {}
         self._cases: dict[Probe, Case] = {}
         self._case_bytes = 0
-        self._watched: dict[Probe, str | set[str]] = {}
+        self._watched: dict[Probe, str | bool] = {}
         self._on_host: dict[Hashable, Any] = {}
         self.shortcuts = Shortcuts()
 
@@ -197,22 +197,21 @@ class Oracle:
         """Once for each shape and kind of integers. Sizes may be tied, as a position is to a cache's length."""
         values = probe.values if probe.values in DISCRETE else "own"
         kind, task = Probe(probe.shape, values, scalars=probe.scalars), self.task
-        watched = INDEXING if task.on_gpu else FORGIVING  # The CPU checks ranges by itself.
+        watched = INDEXING if task.on_gpu else OVERWRITING  # The CPU checks ranges by itself.
         if not task.study.operators & watched or (values == "own" and probe.shape in task.declared):
             return
         if isinstance(found := self._indices(kind), str):
             raise IndexError(found)
-        usual = self._indices(Probe(task.modest, "own")) if found and values == "own" else found
-        if isinstance(usual, set) and found - usual:
-            raise IndexError(min(found - usual))
+        if found and values == "own" and self._indices(Probe(task.modest, "own")) is False:
+            raise IndexError("it writes twice to one place")
 
-    def _indices(self, kind: Probe) -> str | set[str]:
-        """What is out of range, or else what PyTorch forgives."""
+    def _indices(self, kind: Probe) -> str | bool:
+        """What is out of range, or else whether the reference writes twice to one place."""
         if kind not in self._watched:
             try:
                 with InRange() as watch:
                     self.draw(kind).says_nothing()
-                self._watched[kind] = watch.forgiven
+                self._watched[kind] = watch.writes_twice
             except OutOfRange as error:
                 self._watched[kind] = str(error)
         return self._watched[kind]
