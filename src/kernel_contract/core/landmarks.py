@@ -83,5 +83,5 @@ def read_landmarks(source: str) -> Landmarks:
         caps=find(rf"\b(?:min|max|minimum)\({_NUMBER},", rf"\b(?:min|max|minimum)\([^\n]{{1,80}}?, ?{_NUMBER}\)"),
         blocks=tuple(number for number in find(_NUMBER, least=16) if not number & (number - 1)),
         one=bool(re.search(r"(?:(?:[=!<]=|(?<![>-])>) ?1|(?:>=|(?<!<)<) ?2)(?![\w.])|squeeze\(\)", text)),
-        equal=bool(re.search(r"(?m)^(?!\s*(?:assert|TORCH_CHECK)).*[=!]= ?\(?(?!torch\.|tl\.)[A-Za-z_]", text)),
+        equal=bool(re.search(r"(?m)^(?! *(?:assert|TORCH_CHECK)).*[=!]= ?\(?(?!torch\.|tl\.)[A-Za-z_]", text)),
     )
