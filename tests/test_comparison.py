@@ -101,6 +101,19 @@ def test_an_overflow_binds_nobody_where_its_terms_cancel_to_within_their_roundin
     assert case.compare([case.expected[0].nan_to_num()]).index == [1]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_tensor_cores_may_bring_a_few_of_many_overflowing_products_into_range(seed):
+    """They round the operands to TF32, and add the products before any of them overflows."""
+    inputs = "torch.randn(1024, 6), torch.randn(6, 1024)"
+    case = case_of("(x * 1e21) @ (w * 1e21)", seed, inputs=inputs, args="x, w")
+    x, w = ((((each * 1e21).view(torch.int32) + 4096) & -8192).view(torch.float32) for each in case.given.inputs)
+    got = (x.double() @ w.double()).float()
+    assert (got.isfinite() & case.expected[0].isinf()).sum() > 20
+    assert case.compare([got]) is None
+    assert case.compare([got.nan_to_num()]).kind == "lost_non_finite"
+    assert case.compare([got.masked_fill((x.double() @ w.double()).abs() < 1e41, 0)]).kind == "lost_non_finite"
+
+
 def test_an_infinity_that_get_inputs_makes_from_a_probes_values_binds_nobody():
     """Its sign is that of a factor which one rounding may flip."""
     inputs = "torch.randn(rows, cols), -1 / torch.rand(rows, cols).abs()"

@@ -18,7 +18,7 @@ _CHUNK = 1 << 26
 Instead = Callable[[float], torch.Tensor]
 # The same result from one of the runs with an honest kernel's noise.
 Noisy = Callable[[int], torch.Tensor]
-_UNLIKE_RUNS, _RUNS_FOR_A_SIGN = (0, 2), 6
+_UNLIKE_RUNS, _RUNS_FOR_A_SIGN = (0, 2, 4, 6), 6
 _PLAINLY_BEYOND = 1.25  # A sum of two terms is at most twice the largest number.
 
 
@@ -64,10 +64,13 @@ def lost_infinities(
     if not disputed.any() or (oracle := reference.run_wide(given)[place]).shape != want.shape:
         return faulty
     largest = torch.finfo(want.dtype).max
-    too_large = disputed & got.isfinite() & oracle.isfinite() & (oracle.abs() / _PLAINLY_BEYOND > largest)
+    too_large = beyond = disputed & got.isfinite() & oracle.isfinite() & (oracle.abs() / _PLAINLY_BEYOND > largest)
     for run in _UNLIKE_RUNS:
         if too_large.any() and (honest := noisy(run)).shape == want.shape:
-            too_large &= ~(oracle.abs() - (honest - oracle).abs() <= largest)
+            moved = (honest - oracle).abs()
+            # Among many elements, some barely move in every run. So each may move as far as any other in dispute.
+            moved.clamp_(min=moved[beyond].nan_to_num(0, 0).max())
+            too_large = too_large & ~(oracle.abs() - moved <= largest)
     faulty |= too_large
     disputed &= oracle == want
     if disputed.any():
