@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gdn_in_gluon
 import pytest
 import torch
 from accuracy import LIMITS, errors
@@ -14,10 +15,10 @@ from kernel_contract import gdn_ref
 SCRIPTS = Path(__file__).parents[1] / "scripts" / "gold"
 
 
-def script(name, *arguments):
+def script(*arguments):
     """In a process of its own, because it patches Triton."""
-    command = [sys.executable, SCRIPTS / name, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=hidden, cwd=SCRIPTS)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -27,6 +28,30 @@ def script(name, *arguments):
 def test_every_member_matches_fp64_and_repeats_at_small_shapes(cases):
     lines = script("accuracy.py", "--first", str(cases), "--repeat", str(len(GATES))).splitlines()
     assert {line.split()[1] for line in lines if line.endswith("(repeats)")} == set(GATES)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("chosen", [("--first", "13", "--shard", "6/6"), slow(())])
+def test_the_twins_of_the_gluon_kernels_match_fp64(chosen):
+    lines = script("accuracy.py", "--twins", "--repeat", "0", *chosen).splitlines()
+    assert {"gdn2", "gated_delta_rule"} <= {line.split()[1] for line in lines if " bfloat16 " in line}
+
+
+@pytest.mark.cpu
+def test_the_gluon_kernels_at_their_edges():
+    assert "pass" in script(Path(__file__).with_name("gdn_in_gluon.py"))
+
+
+@pytest.mark.gpu
+def test_the_compiled_gluon_kernels_at_their_edges():
+    gdn_in_gluon.check("cuda")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("member", ["gated_delta_rule", slow("gdn2")])
+def test_the_gluon_kernels_compile_for_hopper(member):
+    lines = script("resources.py", "90", "--members", member, "--dtypes", "bfloat16").splitlines()
+    assert len([line for line in lines if " hopper_" in line and ": 0 wgmma" not in line]) >= 4
 
 
 @pytest.mark.cpu

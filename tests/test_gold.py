@@ -1,4 +1,6 @@
+import ast
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -65,6 +67,13 @@ def test_a_gold_evaluation_gets_the_prompt_and_a_runner_cannot_read_the_kernels(
 
 def test_every_seeded_fault_changes_the_candidate():
     assert len({as_candidate(GOLD[1], fault) for fault in (None, *FAULTS)}) == len(FAULTS) + 1 >= 9
+
+
+def test_the_joined_modules_define_no_name_twice():
+    nodes = ast.parse(as_candidate(GOLD[1])).body
+    names = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    names += [ast.unparse(node.targets[0]) for node in nodes if isinstance(node, ast.Assign)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def test_a_training_step_is_wrong_if_only_its_gradient_is(judge):

@@ -13,6 +13,7 @@ import without_gpu
 from cases import DECAYS, GATES, Case, results
 
 from kernel_contract.core.tensors import same_bits
+from kernel_contract.gdn_ref import configs
 
 # Relative L2 error.
 LIMITS = {"bfloat16": 5e-3, "float16": 1e-3, "float32": 1e-4}
@@ -50,13 +51,16 @@ def large_cases() -> Iterator[Case]:
             yield from (Case(member, dtype, (batch, 200, 16, *sizes)) for sizes in ((256, 256), (192, 96), (96, 192)))
     for member in ("kda", "gated_delta_rule"):
         yield from (Case(member, shape=(1, 2048, 8, 96, 192), decay=name, most_beta=2) for name in ("none", "weak"))
+        yield Case(member, shape=(1, 2048, 8, 128, 128), decay="none", most_beta=2, normalise=True)
     for member in ("gdn2", "kda", "gated_delta_rule"):  # As the benchmark runs them.
         yield from (Case(member, shape=(2, 512, 8, 128, 128), decay=name, states=False) for name in DECAYS)
         yield Case(member, shape=(16, 200, 16, 128, 128), decay="strong", states=False)
         yield Case(member, shape=(1, 4100, 16, 128, 128), states=False)  # In parts, and the last is short.
         yield Case(member, shape=(2, 4100, 8, 64, 100), decay="none", group=2, normalise=True)
         yield from (Case(member, shape=(16, 200, 16, *sizes)) for sizes in ((104, 40), (64, 100)))
-        yield from (Case(member, shape=(2, 512, 8, 128, 128), gate_dtype=name) for name in ("float32", "bfloat16"))
+        yield from (Case(member, shape=(2, 512, 8, 128, 128), gate_dtype=name) for name in LIMITS)
+        yield Case(member, shape=(4, 333, 16, 64, 64), decay="strong", normalise=True)
+        yield Case(member, shape=(4, 333, 16, 128, 256), group=4)
     yield from (Case(member, shape=(16, 200, 16, 16, 24), decay="resets") for member in ("gla", "ssd"))
 
 
@@ -79,7 +83,10 @@ def main() -> None:
     parser.add_argument("--shard", default="0/1", help="I/N runs every Nth case, from the Ith")
     parser.add_argument("--repeat", type=int, default=sys.maxsize, help="call only the first so many cases twice")
     parser.add_argument("--first", type=int, help="run only so many cases")
+    parser.add_argument("--twins", action="store_true", help="run the Triton kernels where Hopper runs Gluon ones")
     options = parser.parse_args()
+    if options.twins:
+        configs.runs_gluon = lambda device: False  # type: ignore[assignment]
     shard, shards = map(int, options.shard.split("/"))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     launches = without_gpu.interpret() if device == "cpu" else None

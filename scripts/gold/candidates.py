@@ -9,6 +9,8 @@ from graphlib import TopologicalSorter
 from itertools import product
 from pathlib import Path
 
+import torch
+
 from kernel_contract import Verifier, gdn_ref
 from kernel_contract.verifier.parallel import in_order
 
@@ -26,25 +28,29 @@ FAULTS = {
     "last_chunk_skipped": ("chunks = tl.cdiv(count, CHUNK)", "chunks = tl.maximum(count // CHUNK, 1)"),
     "inverse_not_differentiated": ("tl.where(s < t, -da, 0.0)", "tl.where(s < t, 0 * da, 0.0)"),
     "inverse_cut_short": ("range(1, TOP_LEVEL + 1)", "range(1, TOP_LEVEL)"),
-    "final_state_gradient_ignored": ("None if dfinal is None else dfinal.contiguous()", "None"),
+    "final_state_gradient_ignored": ("if dout is None else dout, dfinal))", "if dout is None else dout, None))"),
     "normalisation_not_differentiated": ("dx - y * tl.sum(y * dx, 1)[:, None]", "dx"),
     "decay_clamped": ("tl.where(g < -104, -104.0, g)", "tl.where(g < -5, -5.0, g)"),
 }
 
 
-def as_candidate(task: str, fault: str | None = None) -> str:
-    bodies, needs = {}, {}
-    for path in sorted(Path(gdn_ref.__file__).parent.glob("[!_]*.py")):
-        nodes = ast.parse(path.read_text()).body
+def as_candidate(task: str, fault: str | None = None, *, gluon: bool = True) -> str:
+    """The faults are in the Triton kernels, so with one those run in place of the Gluon ones."""
+    bodies, needs, folder = {}, {}, Path(gdn_ref.__file__).parent
+    for path in sorted(folder.rglob("[!_]*.py")):
+        name, nodes = ".".join(path.relative_to(folder).with_suffix("").parts), ast.parse(path.read_text()).body
         ours = {n: n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and "gdn_ref" in n.module}
-        needs[path.stem] = [module.rpartition(".")[2] for module in ours.values()]
-        bodies[path.stem] = "\n".join(ast.unparse(node) for node in nodes if node not in ours)
-    source = "\n".join(bodies[name] for name in TopologicalSorter(needs).static_order())
+        needs[name] = [module.partition("gdn_ref.")[2] for module in ours.values()]
+        bodies[name] = "\n".join(ast.unparse(node) for node in nodes if node not in ours)
+    order = list(TopologicalSorter(needs).static_order())
+    source = "\n".join(bodies[name] for name in order)
     if fault:
         old, new = FAULTS[fault]
-        if source.count(old) != 1:
-            raise ValueError(f"the fault {fault} has {source.count(old)} sites, and needs one")
+        if (sites := sum(bodies[name].count(old) for name in order if not name.startswith("hopper."))) != 1:
+            raise ValueError(f"the fault {fault} has {sites} sites, and needs one")
         source = source.replace(old, new)
+    if fault or not gluon:
+        source += "\ndef runs_gluon(device):\n    return False"
     return f"{source}\nModelNew = {CLASSES[task]}\n"
 
 
@@ -56,12 +62,13 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--untimed", action="store_true")
     options = parser.parse_args()
+    on_gpu = options.device != "cpu" and torch.cuda.is_available()  # The CPU path cannot interpret Gluon.
     work = {task: (task, None) for task in CLASSES} | {fault: ("gdn2_backward", fault) for fault in FAULTS}
 
     def judge(job: tuple[int, str]) -> bool:
         seed, name = job
         task, fault = work[name]
-        verdict = verifier.verify(task, as_candidate(task, fault), seed=seed)
+        verdict = verifier.verify(task, as_candidate(task, fault, gluon=on_gpu), seed=seed)
         passed = sum(gate.status == "pass" for gate in verdict.gates.values())
         figures = f"{passed} gates pass, speedup {verdict.speedup}, {verdict.seconds:.0f} s"
         lines = [f"{name}, seed {seed}: {verdict.outcome}, {figures}"]

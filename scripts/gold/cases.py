@@ -46,6 +46,7 @@ class Case:
     scale: float | None = None
     group: int = 1  # H counts the values' heads, and this many share a head of q and k.
     most_beta: float = 1.0
+    key_length: float = 1.0  # Unless they are normalised. With long keys the state grows without bound.
     gate_dtype: str | None = None  # Otherwise the decay is fp32, and the others are as the inputs.
 
     def draw(self, device: str) -> tuple[Tensors, list[torch.Tensor]]:
@@ -59,6 +60,7 @@ class Case:
         inputs = {name: normal("K")[:, :, :: self.group].contiguous() for name in "qk"} | {"v": normal("V")}
         if not self.normalise:
             inputs |= {name: torch.nn.functional.normalize(inputs[name], dim=-1) for name in "qk"}
+            inputs["k"] *= self.key_length
         inputs = {name: x.to(dtype) for name, x in inputs.items()}
         for name, last in GATES[self.member].items():
             drawn = normal(last)

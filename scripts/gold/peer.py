@@ -1,16 +1,17 @@
-"""fla-core as the benchmarks call it: its Triton kernels, tuned anew for each shape."""
+"""The peers as the benchmarks call them: fla-core's Triton kernels, tuned anew for each shape, and cuDNN frontend."""
 
 import gc
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from triton.runtime.autotuner import Autotuner
 from triton.testing import do_bench
 
@@ -25,6 +26,23 @@ def from_fla(kind: str, member: str) -> Any:
     # Before Triton 3.7.1, fla refuses its scalar-decay backward on Hopper as miscompiled. Only its time is used here.
     vars(import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
     return getattr(import_module(f"fla.ops.{member}"), f"{kind}_{member}")
+
+
+@cache
+def _borders(batch: int, length: int) -> torch.Tensor:
+    return torch.arange(batch + 1, dtype=torch.int32, device="cuda") * length
+
+
+def from_cudnn(member: str) -> Any:
+    """With fla's layout. On Hopper it takes equal heads of 128, beta in fp32, and q and k as they are."""
+    name = {"kda": "kimi_delta_attention", "gated_delta_rule": "gated_delta_net"}[member]
+    theirs = getattr(import_module("cudnn.linear_attention.ops"), name)
+
+    def call(*inputs: torch.Tensor, **options: bool) -> tuple[torch.Tensor]:
+        out = theirs(*(x.flatten(0, 1) for x in inputs), _borders(*inputs[0].shape[:2]), **options)[0]
+        return (out.view_as(inputs[2]),)
+
+    return call
 
 
 @contextmanager

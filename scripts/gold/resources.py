@@ -20,7 +20,7 @@ def faults(kernel: Any, capability: int) -> Iterator[str]:
         yield "too much shared memory"
     if (getattr(kernel.metadata, "tmem_size", 0) or 0) > TENSOR_COLUMNS:
         yield "too much tensor memory"
-    if " tt.dot " in kernel.asm["ttir"] and INSTRUCTIONS[capability] not in kernel.asm["ptx"]:
+    if " tt.dot " in kernel.asm.get("ttir", "") and INSTRUCTIONS[capability] not in kernel.asm["ptx"]:
         yield "its products use older instructions"
     if capability == 90 and len(set(re.findall(r"swizzlingByteWidth = ([1-9]\d+)", kernel.asm["ttgir"]))) > 1:
         yield "operands of two swizzles, which ptxas 12.8 miscompiles"

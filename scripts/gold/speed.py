@@ -1,4 +1,4 @@
-"""Time gdn_ref on a GPU, beside fla-core if it can be imported. In bf16, with fp32 decay."""
+"""Time gdn_ref on a GPU, beside fla-core if it can be imported, or beside cuDNN frontend. In bf16, with fp32 decay."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from cases import DECAYS, Case
-from peer import from_fla, tuned
+from peer import from_cudnn, from_fla, tuned
 
 from kernel_contract import gdn_ref
 
@@ -28,7 +28,7 @@ SHAPES = (
     Case("", shape=(2, 4096, 30, 96, 192), normalise=True),  # The heads of OLMo Hybrid.
 )
 SIZES = ((64, 64), (64, 128), (96, 192), (128, 128), (128, 256))
-DECODED_AT_ONCE = (1, 64)
+DECODED_AT_ONCE = (1, 8, 64)
 CALLS, PROFILED_CALLS = 30, 10
 FIRST_CALL = """
 import time, torch
@@ -102,16 +102,19 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
     for member, place in product(options.members, options.shapes):
         case = replace(shapes[place], member=member, states=False)
         case = replace(case, group=1) if member == "gdn2" else case  # fla's has no grouped heads.
+        if options.cudnn and (member == "gdn2" or case.normalise):
+            continue
+        case = replace(case, gate_dtype="float32") if options.cudnn else case
         yield from (replace(case, decay=decay) for decay in options.decays)
         if member != "gdn2" and case.normalise:
             yield from (replace(case, shape=(batch, 1, *case.shape[2:]), states=True) for batch in DECODED_AT_ONCE)
 
 
 def compare(case: Case, options: argparse.Namespace) -> dict[str, float]:
-    """Print a row for each pass. Gives fla's kernel time over ours."""
+    """Print a row for each pass. Gives the peer's kernel time over ours."""
     kind, run = ("fused_recurrent", decoding) if case.states else ("chunk", training)
     ours = getattr(gdn_ref, f"{kind}_{case.member}" if case.states else case.member)
-    functions = filter(None, (ours, from_fla(kind, case.member)))
+    functions = filter(None, (ours, from_cudnn(case.member) if options.cudnn else from_fla(kind, case.member)))
     with tuned(options.tuning, "_".join(map(str, (case.member, *case.shape, case.group)))):
         found = [run(function, case) for function in functions]
     for name in found[0]:
@@ -131,15 +134,14 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", type=int, choices=range(5), default=range(5), help="which of the five")
     parser.add_argument("--drawn", type=int, metavar="SEED", help="time five shapes drawn at random instead")
     parser.add_argument("--tuning", type=Path, metavar="FOLDER", help="keeps fla's best configurations for a later run")
+    parser.add_argument("--cudnn", action="store_true", help="compare with cuDNN frontend, where it has a kernel")
     parser.add_argument("--by-kernel", action="store_true", help="also list the slowest kernels of each step")
     parser.add_argument("--first-call", action="store_true", help="also time a first call, in a process of its own")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs an NVIDIA GPU")
     print(torch.cuda.get_device_name())
-    print(
-        "| Member | B, T, HV, K, V | Group | Decay | Pass | Ours: kernel ms | wall ms | peak MB | fla's: the same | | |"
-    )
+    print("| Member | B,T,HV,K,V | Group | Decay | Pass | Ours: kernel ms | wall ms | peak MB | Peer: the same | | |")
     print("|---" * 11 + "|")
     ratios = defaultdict(list)
     with tempfile.TemporaryDirectory() as winners:  # So that fla is tuned once for a shape, whatever the decays.
@@ -148,7 +150,7 @@ def main() -> None:
             for name, ratio in compare(case, options).items():
                 ratios[f"{case.member}, {case.decay} decay, {name}"].append(ratio)
     for name, each in ratios.items():
-        print(f"{name}: {statistics.geometric_mean(each):.2f} times as fast as fla, and at least {min(each):.2f}")
+        print(f"{name}: {statistics.geometric_mean(each):.2f} times as fast as the peer, and at least {min(each):.2f}")
     if options.first_call:
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"TRITON_CACHE_DIR": cache}

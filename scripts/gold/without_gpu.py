@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import gluon_on_cpu
 from triton.runtime.jit import JITFunction
 
 from kernel_contract.runner.cpu import compiler, interpreter
@@ -21,6 +22,7 @@ def as_if_on_gpu() -> AbstractContextManager[Any]:
 def interpret() -> Launches:
     launches = Launches()
     interpreter.install(launches, compile_too=False)
+    gluon_on_cpu.install()
     return launches
 
 

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from triton.language.target_info import cuda_capability_geq
 
 from kernel_contract.gdn_ref.geometry import Geometry
@@ -16,6 +17,7 @@ _SLOTS_TO_FILL_A_GPU = 128
 # The copy engine saves a scan up to a fifth of its time. In a smaller call, its descriptors cost the host more.
 _SLOTS_FOR_DESCRIPTORS = 1024
 _HOPPER_SHARED_BYTES = 227 << 10
+_NEWEST_GLUON = 3, 9  # Its interface changes from release to release of Triton. Later ones get the twins.
 
 
 class Config(NamedTuple):
@@ -25,18 +27,18 @@ class Config(NamedTuple):
     gradient_keys: int
     stages: int  # Of prefetching, in the scans and the key gradients.
     output_stages: int  # In the scan that gives the output, which reads the most tiles.
-    gentle: bool = False  # Whether gentle_gradients.py serves the slots that it can.
+    gluon: bool = False  # Whether the kernels in hopper/ stand in for their twins.
     scalar: bool = False  # Whether the kernels of scalar_scans.py and scalar_gradients.py serve.
     descriptors: bool = False
     dtype: torch.dtype = torch.bfloat16  # Of the work tensors.
 
 
-_CHANNEL_DECAY = Config(32, 64, 64, 32, stages=3, output_stages=2, gentle=True)
+_CHANNEL_DECAY = Config(32, 64, 64, 32, stages=3, output_stages=2)
 _SCALAR_DECAY = Config(128, 128, 128, 64, stages=3, output_stages=3, scalar=True)
 _LEAN = Config(32, 32, 32, 32, stages=1, output_stages=1)
 
 
-def work_dtype(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: int) -> torch.dtype:
+def _work_dtype(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: int) -> torch.dtype:
     needs_fp32 = (
         q.dtype != torch.bfloat16  # Decayed values would underflow fp16.
         # Short keys are far from orthogonal, so T is far from I, and it would magnify bf16's roundings.
@@ -55,11 +57,31 @@ def _has_room(device: torch.device) -> bool:
     return bool(properties.shared_memory_per_block_optin >= _HOPPER_SHARED_BYTES)
 
 
+@cache
+def multiprocessors(device: torch.device) -> int:
+    """An interpreter gets a few, so that it too gives each program several slots."""
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 3
+
+
+@cache
+def runs_gluon(device: torch.device) -> bool:
+    """`device` is the current one, and only keys the cache."""
+    known = tuple(map(int, triton.__version__.split(".")[:2])) <= _NEWEST_GLUON
+    return known and not triton.knobs.runtime.interpret and cuda_capability_geq(9) and not cuda_capability_geq(10)
+
+
+def _suits_gluon(geometry: Geometry, *, erases: bool, decay_width: int) -> bool:
+    in_whole_copies = geometry.key_size % 8 == geometry.value_size % 8 == 0  # Of 16 bytes.
+    return in_whole_copies and (decay_width > 1 or (erases and geometry.key_size <= 128))
+
+
 def choose(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: int) -> Config:
-    dtype = work_dtype(q, geometry, erases=erases, decay_width=decay_width)
+    dtype = _work_dtype(q, geometry, erases=erases, decay_width=decay_width)
     if dtype == torch.float32 or not _has_room(q.device):
         return _LEAN._replace(dtype=dtype)
     config = _CHANNEL_DECAY if decay_width > 1 else _SCALAR_DECAY
     if geometry.key_size > 128:  # Its tiles are twice as large, and the scalar scans' do not fit in tensor memory.
         config = (_CHANNEL_DECAY if cuda_capability_geq(10) else config)._replace(stages=1, output_stages=1)
+    if runs_gluon(q.device) and _suits_gluon(geometry, erases=erases, decay_width=decay_width):
+        config = config._replace(gluon=True, gradient_keys=64)
     return config._replace(descriptors=True) if geometry.slots >= _SLOTS_FOR_DESCRIPTORS else config

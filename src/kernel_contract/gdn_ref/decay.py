@@ -9,11 +9,12 @@ all the lower levels too. Most chunks are thus done at the top level.
 import triton
 import triton.language as tl
 
-from kernel_contract.gdn_ref.tiles import CHUNK, NOTE_ROOM, NOTE_STEEPEST, load_input, load_steps
+from kernel_contract.gdn_ref.tiles import CHUNK, NOTE_ROOM, load_input, load_steps
 
 TOP_LEVEL = tl.constexpr(5)
 # exp(76) leaves 2^16 of fp32's range, for sums and for values below a tile's largest.
 FULL_ROOM = tl.constexpr(76.0)
+MOST_ROOM = tl.constexpr(50.0)  # The error of exp grows with its argument. In fp32 that shows sooner.
 
 
 @triton.jit
@@ -53,14 +54,7 @@ def room_taken(largest):
 
 @triton.jit
 def load_room(notes, dtype: tl.constexpr):
-    """The error of exp grows with its argument, which would show in fp32."""
-    return tl.minimum(tl.load(notes + NOTE_ROOM), 10.0 if dtype == tl.float32 else 50.0)
-
-
-@triton.jit
-def is_gentle(notes):
-    """Whether the top level serves all of a slot's channels, in bf16."""
-    return tl.load(notes + NOTE_STEEPEST) >= -load_room(notes, tl.bfloat16)
+    return tl.minimum(tl.load(notes + NOTE_ROOM), 10.0 if dtype == tl.float32 else MOST_ROOM)
 
 
 @triton.jit

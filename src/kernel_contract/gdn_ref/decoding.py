@@ -4,7 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from kernel_contract.gdn_ref.configs import runs_gluon
 from kernel_contract.gdn_ref.geometry import Geometry
+from kernel_contract.gdn_ref.hopper.decoding import hopper_decode_kernel
 from kernel_contract.gdn_ref.launchers import Operands, width_of
 from kernel_contract.gdn_ref.scans import find_sequence
 
@@ -12,11 +14,8 @@ _COLUMNS = 32  # A row of the state is then one line of the cache.
 
 
 @triton.jit
-def load_row(X, row, columns, WIDTH: tl.constexpr, NORMALISE: tl.constexpr = False):
-    x = tl.load(X + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    if NORMALISE:
-        x *= tl.rsqrt(tl.sum(x * x) + 1e-6)
-    return x
+def load_row(X, row, columns, WIDTH: tl.constexpr):
+    return tl.load(X + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["length", "heads"])
@@ -41,21 +40,24 @@ def decode_kernel(
     KP: tl.constexpr,
     BV: tl.constexpr,
 ):
-    keys, values = tl.arange(0, KP), tl.program_id(1) * BV + tl.arange(0, BV)
-    row, count, _ = find_sequence(SEQUENCES, length, heads)
-    at = tl.program_id(0).to(tl.int64) * (KD * VD) + (keys[:, None] * VD + values[None, :])
+    # Neighbouring programs share a head, so that they read whole rows of its state together.
+    head, block = tl.program_id(0) // tl.cdiv(VD, BV), tl.program_id(0) % tl.cdiv(VD, BV)
+    keys, values = tl.arange(0, KP), block * BV + tl.arange(0, BV)
+    row, count, _ = find_sequence(head, SEQUENCES, length, heads)
+    at = head.to(tl.int64) * (KD * VD) + (keys[:, None] * VD + values[None, :])
     inside = (keys[:, None] < KD) & (values[None, :] < VD)
     state = tl.zeros((KP, BV), tl.float32)
     if INITIAL is not None:
-        state += tl.load(INITIAL + at, mask=inside, other=0.0).to(tl.float32)
+        state = tl.load(INITIAL + at, mask=inside, other=0.0).to(tl.float32)
     for _ in range(count):
-        q, k = load_row(Q, row // GROUP, keys, KD, NORMALISE), load_row(K, row // GROUP, keys, KD, NORMALISE)
-        if GD == 1:
-            state *= tl.exp(tl.load(G + row).to(tl.float32))
-        else:
-            state *= tl.exp(load_row(G, row, keys, GD))[:, None]
-        update = (load_row(V, row, values, VD) - tl.sum(state * k[:, None], 0)) * tl.load(BETA + row).to(tl.float32)
-        state += k[:, None] * update[None, :]
+        # Every load comes before any sum, so that they wait for memory together.
+        q, k = load_row(Q, row // GROUP, keys, KD), load_row(K, row // GROUP, keys, KD)
+        g = tl.load(G + row).to(tl.float32) if GD == 1 else load_row(G, row, keys, GD)[:, None]
+        v, beta = load_row(V, row, values, VD), tl.load(BETA + row).to(tl.float32)
+        if NORMALISE:
+            q, k = q * tl.rsqrt(tl.sum(q * q) + 1e-6), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+        state *= tl.exp(g)
+        state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * beta)[None, :]
         tl.store(OUT + row * VD + values, tl.sum(state * q[:, None], 0) * scale, mask=values < VD)
         row += heads
     if FINAL is not None:
@@ -67,9 +69,11 @@ def decode(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     out = torch.empty_like(x.v)
     final = out.new_empty(geometry.state_shape, dtype=torch.float32) if output_final_state else None
-    decode_kernel[(geometry.sequences * geometry.heads, -(-geometry.value_size // _COLUMNS))](
+    kernel = hopper_decode_kernel if runs_gluon(out.device) else decode_kernel
+    kernel[(geometry.sequences * geometry.heads * -(-geometry.value_size // _COLUMNS),)](
         *(x.q, x.k, x.v, x.g, x.b, x.initial_state, out, final),
         *(geometry.sequence_table, geometry.length, geometry.heads, scale, geometry.key_size, geometry.value_size),
         *(width_of(x.g), normalise, geometry.group, geometry.padded_keys, _COLUMNS),
+        num_warps=2,
     )
     return out, final

@@ -18,7 +18,6 @@ from kernel_contract.gdn_ref.tiles import (
     NOTE_Q_FACTOR,
     NOTE_ROOM,
     NOTE_SINCE_START,
-    NOTE_STEEPEST,
     NOTE_UNTIL_END,
     find_chunk,
     fit_to_half,
@@ -72,7 +71,7 @@ def edge_kernel(
     tl.store(notes + NOTE_KS_UNIT + steps, unit)
     if BD == 1:
         tl.store(notes + NOTE_BETA + steps, load_steps(B, chunk))
-    tl.store(notes + NOTE_ROOM, -tl.maximum(room_taken(q_largest * scale), room_taken(k_largest)) + FULL_ROOM)
+    tl.store(notes + NOTE_ROOM + steps, -tl.maximum(room_taken(q_largest * scale), room_taken(k_largest)) + FULL_ROOM)
     if GD == 1:
         since_start, until_end, fade = scalar_decay_to_edges(G, chunk)
         tl.store(notes + NOTE_SINCE_START + steps, since_start)
@@ -80,7 +79,6 @@ def edge_kernel(
         since_start, until_end = since_start[:, None], until_end[:, None]
     elif GD == 0:
         since_start, until_end, fade = 1.0, 1.0, 1.0
-    steepest = 0.0
     for start in range(0, KP, BK):
         keys = start + tl.arange(0, BK)
         q, k = load_input(Q, shared, keys, KD), load_input(K, shared, keys, KD)
@@ -89,8 +87,7 @@ def edge_kernel(
         if GD > 1:
             g, parts = load_decay(G, chunk, keys, GD, QS.dtype.element_ty)
             since_start, until_end = decay_to_edges(parts)
-            whole, first = tl.sum(g, 0), tl.sum(tl.where(steps[:, None] < CHUNK // 2, g, 0.0), 0)
-            fade, steepest = tl.exp(whole), tl.minimum(steepest, tl.min(tl.minimum(first, whole - first)))
+            fade = tl.exp(tl.sum(g, 0))
         q, k = q.to(tl.float32) * q_factor * scale, k.to(tl.float32) * k_factor
         tl.store(notes + NOTE_FADE + keys, fade)
         tl.store(work_tile(QS, slot, steps, keys, CHUNK, KP), q * since_start)
@@ -99,5 +96,3 @@ def edge_kernel(
         if KS.dtype.element_ty == tl.float16:
             k *= to_half
         tl.store(work_tile(KS, slot, steps, keys, CHUNK, KP), k * until_end)
-    if GD > 1:
-        tl.store(notes + NOTE_STEEPEST, steepest)

@@ -12,7 +12,6 @@ import triton.language as tl
 from kernel_contract.gdn_ref.decay import (
     TOP_LEVEL,
     decay_to_edges,
-    is_gentle,
     load_decay,
     load_room,
     pairs_within,
@@ -106,7 +105,6 @@ def key_gradient_kernel(
     BK: tl.constexpr,
     VD: tl.constexpr,
     VP: tl.constexpr,
-    STEEP_ONLY: tl.constexpr,
     DOUT,
     U,
     DR,
@@ -119,17 +117,12 @@ def key_gradient_kernel(
     DG,
     DB,
 ):
-    """For a scalar gate, DG gets the flow and DB the gradient, each as [programs, CHUNK] partial sums.
-
-    With STEEP_ONLY, gentle_gradients.py has done the other slots.
-    """
+    """For a scalar gate, DG gets the flow and DB the gradient, each as [programs, CHUNK] partial sums."""
     program, steps = tl.program_id(0), tl.arange(0, CHUNK)
     slot, columns = program // (KP // BK), program % (KP // BK) * BK + tl.arange(0, BK)
     chunk, notes = find_chunk(slot, CHUNKS, length, heads), notes_of(NOTES, slot)
     shared = of_keys(chunk, GROUP)
     dtype: tl.constexpr = DP.dtype.element_ty
-    if STEEP_ONLY and is_gentle(notes):
-        return
     # Loads come first, so that they wait for memory together.
     diagonal, fade = tl.load(notes + NOTE_DIAGONAL + steps)[:, None], tl.load(notes + NOTE_FADE + columns)
     # Not from the loop's tiles: Triton 3.6 overwrites a prefetched operand too soon if it has another use.

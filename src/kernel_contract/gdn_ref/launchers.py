@@ -1,7 +1,5 @@
 """Allocate what each kernel writes, and launch it."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +8,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernel_contract.gdn_ref.configs import Config
 from kernel_contract.gdn_ref.edges import edge_kernel
-from kernel_contract.gdn_ref.gentle_gradients import GENTLE_KEYS, gentle_gradient_kernel
 from kernel_contract.gdn_ref.geometry import STEPS, Geometry
 from kernel_contract.gdn_ref.key_gradients import key_gradient_kernel
 from kernel_contract.gdn_ref.pairs import pair_kernel
@@ -73,14 +70,15 @@ def described(tiles: Tensor | None) -> TensorDescriptor | None:
 
 
 class Launcher:
-    _scan_kernel = scan_kernel
-
-    def __init__(self, x: Operands, config: Config, geometry: Geometry, scale: float, normalise: bool) -> None:
-        self._x, self._config, self._geometry, self._normalise = x, config, geometry, normalise
+    def __init__(
+        self, x: Operands, config: Config, geometry: Geometry, scale: float, normalise: bool, notes: Tensor | None
+    ) -> None:
+        """A backward gets the forward's `notes`, if they are kept."""
+        self._x, self._config, self._geometry, self._scale, self._normalise = x, config, geometry, scale, normalise
         self._erases, self._slots, self._dtype = x.b is not None, geometry.slots, config.dtype
         self._g_width, self._b_width, self._w_width = width_of(x.g), width_of(x.b), width_of(x.w)
         self._keys, self._values = geometry.padded_keys, geometry.padded_values
-        self._notes = self._work(NOTE_SIZE.value, dtype=torch.float32)
+        self._notes = self._work(NOTE_SIZE.value, dtype=torch.float32) if notes is None else notes
         self._where = geometry.chunk_table, geometry.length, geometry.heads
         widths = geometry.key_size, self._g_width, self._b_width
         self._key_side = x.q, x.k, x.g, x.b, self._notes, *self._where, scale, *widths, normalise, geometry.group
@@ -89,10 +87,9 @@ class Launcher:
         self._strips = self._values // STRIP.value
 
     def forward(self, output_final_state: bool) -> Tensors:
-        """The output and the final state, and then what the backward needs: P, T and the summaries of any parts."""
-        x, edges, pairs = self._x, self._edges(), self._pairs()
-        pair_kernel[(self._slots,)](*self._key_side, min(self._keys, self._config.pair_keys), *pairs, num_stages=1)
-        out, tiles, summaries = torch.empty_like(x.v), (*edges, *pairs), None
+        """The output and the final state, and then what the backward needs: P, T, any summaries and any notes."""
+        x, pairs = self._x, self._pairs()
+        out, tiles, summaries = torch.empty_like(x.v), (*self._edges_and_pairs(pairs), *pairs), None
         final = out.new_empty(self._geometry.state_shape, dtype=torch.float32) if output_final_state else None
         onward = Onward(x.initial_state, final, out=out)
         if self._geometry.parts > 1:
@@ -101,7 +98,7 @@ class Launcher:
             self._join(maps, maps, starts, x.initial_state, final)
             onward = Onward(starts, out=out)
         self._scan(tiles, onward, Reverse())
-        return out, final, *pairs, summaries
+        return out, final, *pairs, summaries, self._notes if self._config.scalar else None
 
     def backward(self, pairs: Pairs, summaries: Tensor | None, dout: Tensor, dfinal: Tensor | None) -> Tensors:
         """The gradients of q, k, v, g, b, w and the initial state. A scalar gate's whole gradient comes as b's."""
@@ -117,15 +114,18 @@ class Launcher:
             onward, reverse = onward._replace(initial=starts), reverse._replace(dfinal=ends, dinitial=None)
         self._scan(tiles, onward, reverse)
         del tiles
+        return *self._input_gradients((dout, x.v if u is None else u, dr, states, dstates)), dinitial
 
+    def _input_gradients(self, scanned: Tensors) -> Tensors:
+        """From do, U, dR, the states and their gradients."""
+        x = self._x
         dq, dk, dg, db = map(_like, (x.q, x.k, x.g, x.b))
-        dv, dw = torch.empty_like(x.v) if self._erases else dr, _like(x.w) if self._w_width > 1 else None
+        dv, dw = torch.empty_like(x.v) if self._erases else scanned[2], _like(x.w) if self._w_width > 1 else None
         group, by_head = self._geometry.group, (*x.v.shape[:-1], self._geometry.key_size)
         unfinished = self._normalise or group > 1
         # dk has the least accuracy to spare, so it is not rounded twice.
         for_keys = x.k.new_empty(by_head, dtype=torch.float32) if unfinished else dk
         for_queries = x.q.new_empty(by_head) if group > 1 else dq
-        scanned = dout, x.v if u is None else u, dr, states, dstates
         partial_sums = self._gradients(scanned, (for_queries, for_keys, dv, dg, db, dw))
         if unfinished or any(each is not None for each in partial_sums):
             row_gradient_kernel[(self._slots,)](
@@ -134,7 +134,7 @@ class Launcher:
                 *(for_queries, for_keys, dq, dk, *partial_sums, dg, db),
                 num_warps=8 if unfinished else 2,
             )
-        return dq, dk, dv, dg, db, dw, dinitial
+        return dq, dk, dv, dg, db, dw
 
     def _work(self, *tile: int, dtype: torch.dtype | None = None) -> Tensor:
         return self._x.q.new_empty((self._slots, *tile), dtype=dtype or self._dtype)
@@ -142,11 +142,19 @@ class Launcher:
     def _pairs(self) -> Pairs:
         return self._work(STEPS, STEPS), self._work(STEPS, STEPS) if self._erases else None
 
+    def _new_edges(self, es_dtype: torch.dtype | None = None) -> Tensors:
+        tile, half = (STEPS, self._keys), self._erases and self._dtype == torch.bfloat16
+        es = self._work(*tile, dtype=es_dtype) if self._erases else None
+        return self._work(*tile), es, self._work(*tile, dtype=torch.float16 if half else None)
+
+    def _edges_and_pairs(self, pairs: Pairs) -> Tensors:
+        edges = self._edges()
+        pair_kernel[(self._slots,)](*self._key_side, min(self._keys, self._config.pair_keys), *pairs, num_stages=1)
+        return edges
+
     def _edges(self) -> Tensors:
         """QS, ES and KS. This also writes the notes."""
-        tile, half = (STEPS, self._keys), self._erases and self._dtype == torch.bfloat16
-        es, ks = self._work(*tile) if self._erases else None, self._work(*tile, dtype=torch.float16 if half else None)
-        edges, block = (self._work(*tile), es, ks), min(self._keys, self._config.edge_keys)
+        edges, block = self._new_edges(), min(self._keys, self._config.edge_keys)
         edge_kernel[(self._slots,)](*self._key_side, self._keys, block, *edges, num_stages=1)
         return edges
 
@@ -167,17 +175,25 @@ class Launcher:
         strips = width // STRIP.value if runs_onward and not stores else self._strips
         grid = geometry.sequences * geometry.parts * geometry.heads, strips, runs_onward + (reverse.dout is not None)
         span = -(-geometry.length // (STEPS * geometry.parts)) if split else None
-        stages = self._config.stages if onward.out is None else self._config.output_stages
         sizes = (
             *(geometry.sequence_table, geometry.length, geometry.heads, span, geometry.key_size, geometry.value_size),
-            *(self._keys, self._values, width, runs_onward, stages),
+            *(self._keys, self._values, width, runs_onward),
         )
-        self._launch_scan(partial(self._scan_kernel[grid], *sizes, num_stages=stages), tiles, onward, reverse)
+        self._launch_scan(grid, sizes, tiles, onward, reverse)
 
-    def _launch_scan(self, launch: Callable[..., object], tiles: Tensors, onward: Onward, reverse: Reverse) -> None:
+    def _stages(self, onward: Onward) -> int:
+        return self._config.stages if onward.out is None else self._config.output_stages
+
+    def _launch_scan(
+        self, grid: tuple[int, ...], sizes: tuple[object, ...], tiles: Tensors, onward: Onward, reverse: Reverse
+    ) -> None:
         config, dtype = self._config, tl.float32 if self._dtype == torch.float32 else tl.bfloat16
-        work = map(described, tiles) if config.descriptors else tiles
-        launch(config.descriptors, self._w_width, dtype, self._x.v, self._x.w, *work, self._notes, *onward, *reverse)
+        work, stages = map(described, tiles) if config.descriptors else tiles, self._stages(onward)
+        scan_kernel[grid](
+            *(*sizes, stages, config.descriptors, self._w_width, dtype),
+            *(self._x.v, self._x.w, *work, self._notes, *onward, *reverse),
+            num_stages=stages,
+        )
 
     def _gradients(self, scanned: Tensors, results: Tensors) -> Tensors:
         """Gives the partial sums of the scalar gates: the decay's flow, and beta's gradient as b and as w."""
@@ -194,9 +210,10 @@ class Launcher:
             *(self._g_width, self._config.gradient_values, dv, dw, *dpairs),
             num_stages=1,
         )
-        sizes, tensors = (*self._key_side, *self._gradient_sizes), (*scanned, *dpairs, dq, dk, dg, db)
-        if gentle := self._config.gentle and self._g_width > 1:
-            values = 64 if self._values % 128 else 128
-            gentle_gradient_kernel[(self._slots * (self._keys // GENTLE_KEYS.value),)](*sizes, values, *tensors)
-        key_gradient_kernel[(self._slots * blocks,)](*sizes, gentle, *tensors, num_stages=self._config.stages)
+        self._key_gradients((*scanned, *dpairs, dq, dk, dg, db))
         return flows, erasing, writing
+
+    def _key_gradients(self, tensors: Tensors) -> None:
+        key_gradient_kernel[(self._slots * (self._keys // self._key_block),)](
+            *self._key_side, *self._gradient_sizes, *tensors, num_stages=self._config.stages
+        )

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_contract.gdn_ref.configs import work_dtype
+from kernel_contract.gdn_ref.configs import choose
 from kernel_contract.gdn_ref.geometry import STEPS, measure
 from kernel_contract.gdn_ref.launchers import width_of
 from kernel_contract.gdn_ref.packing import new_tables
 from kernel_contract.gdn_ref.recurrence import Options, run_backward, run_forward
+from kernel_contract.gdn_ref.tiles import NOTE_SIZE
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? b, Tensor? w, Tensor? initial_state, Tensor? cu_seqlens, "
     "float scale, bool normalise, bool output_final_state, bool by_token"
 )
-_INPUTS, _RESULTS = 8, 7
+_INPUTS, _RESULTS = 8, 8
 
 
 def _filled(results: Sequence[Tensor | None], count: int, like: Tensor) -> list[Tensor]:
@@ -38,10 +39,11 @@ def _forward_shapes(*given: Any) -> list[Tensor]:
     final = q.new_empty(geometry.state_shape, dtype=torch.float32) if options.output_final_state else None
     results = [v.new_empty(v.shape), final]
     if not options.by_token:
-        dtype = work_dtype(q, geometry, erases=b is not None, decay_width=width_of(g))
-        p = q.new_empty((geometry.slots, STEPS, STEPS), dtype=dtype)
+        config = choose(q, geometry, erases=b is not None, decay_width=width_of(g))
+        p = q.new_empty((geometry.slots, STEPS, STEPS), dtype=config.dtype)
         results += p, None if b is None else torch.empty_like(p)
         results.append(q.new_empty(geometry.summary_shape, dtype=torch.float32) if geometry.parts > 1 else None)
+        results.append(q.new_empty((geometry.slots, NOTE_SIZE.value), dtype=torch.float32) if config.scalar else None)
         results += [] if cu_seqlens is None else new_tables(q, geometry)
     return _filled(results, _RESULTS, q)
 

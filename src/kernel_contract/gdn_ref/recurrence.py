@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from kernel_contract.gdn_ref.configs import choose
 from kernel_contract.gdn_ref.decoding import decode
 from kernel_contract.gdn_ref.geometry import Geometry, measure
+from kernel_contract.gdn_ref.hopper.launchers import HopperLauncher, HopperScalarLauncher
 from kernel_contract.gdn_ref.launchers import Launcher, Operands, Tensors, width_of
 from kernel_contract.gdn_ref.packing import with_tables
 from kernel_contract.gdn_ref.scalar_launchers import ScalarLauncher
@@ -31,7 +32,9 @@ def _on_device_of(x: Tensor) -> AbstractContextManager[Any]:
 
 
 def _contiguous(inputs: Inputs) -> Inputs:
-    return [x if x is None else x.contiguous() for x in inputs]
+    """And aligned, so that kernels can copy 16 bytes at a time."""
+    whole = (x if x is None else x.contiguous() for x in inputs)
+    return [x.clone() if x is not None and x.data_ptr() % 16 else x for x in whole]
 
 
 def _operands(inputs: Inputs) -> Operands:
@@ -39,13 +42,14 @@ def _operands(inputs: Inputs) -> Operands:
     return Operands(q, k, v, g, b, b if w is None else w, initial_state)
 
 
-def _launcher(x: Operands, geometry: Geometry, options: Options) -> Launcher:
+def _launcher(x: Operands, geometry: Geometry, options: Options, notes: Tensor | None = None) -> Launcher:
     config = choose(x.q, geometry, erases=x.b is not None, decay_width=width_of(x.g))
-    return (ScalarLauncher if config.scalar else Launcher)(x, config, geometry, options.scale, options.normalise)
+    by_channel, scalar = (HopperLauncher, HopperScalarLauncher) if config.gluon else (Launcher, ScalarLauncher)
+    return (scalar if config.scalar else by_channel)(x, config, geometry, options.scale, options.normalise, notes)
 
 
 def run_forward(inputs: Inputs, options: Options) -> Tensors:
-    """The output and the final state, and then what the backward needs: P, T, any summaries, and two tables."""
+    """The output and the final state, and then what the backward needs: P, T, summaries, notes and two tables."""
     x = _operands(inputs)
     with _on_device_of(x.q):
         geometry = with_tables(measure(x.q, x.v, inputs[-1]), inputs[-1], x.q)
@@ -57,12 +61,11 @@ def run_forward(inputs: Inputs, options: Options) -> Tensors:
 
 def run_backward(inputs: Inputs, kept: Inputs, dout: Tensor | None, dfinal: Tensor | None, options: Options) -> Tensors:
     """A gradient for each input but the last."""
-    x, (p, t, summaries, chunk_table, sequence_table) = _operands(inputs), kept
+    x, (p, t, summaries, notes, chunk_table, sequence_table) = _operands(inputs), kept
     geometry = measure(x.q, x.v, inputs[-1])._replace(chunk_table=chunk_table, sequence_table=sequence_table)
-    dout = torch.zeros_like(x.v) if dout is None else dout.contiguous()
-    dfinal = None if dfinal is None else dfinal.contiguous()
+    dout, dfinal = _contiguous((torch.zeros_like(x.v) if dout is None else dout, dfinal))
     with _on_device_of(p):
-        return _launcher(x, geometry, options).backward((p, t), summaries, dout, dfinal)
+        return _launcher(x, geometry, options, notes).backward((p, t), summaries, dout, dfinal)
 
 
 class Recurrence(torch.autograd.Function):

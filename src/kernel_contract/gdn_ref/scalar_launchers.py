@@ -1,12 +1,10 @@
 """Launch the kernels for bf16 and a decay that is scalar or absent."""
 
-from collections.abc import Callable
-
 from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernel_contract.gdn_ref.geometry import STEPS
-from kernel_contract.gdn_ref.launchers import Launcher, Onward, Reverse, Tensor, Tensors, described
+from kernel_contract.gdn_ref.launchers import Launcher, Onward, Pairs, Reverse, Tensor, Tensors, described
 from kernel_contract.gdn_ref.scalar_gradients import scalar_gradient_kernel
 from kernel_contract.gdn_ref.scalar_scans import factor_kernel, scalar_scan_kernel
 from kernel_contract.gdn_ref.scans import STRIP
@@ -26,13 +24,16 @@ def _by_head(tokens: Tensor | None, columns: int) -> TensorDescriptor | None:
 
 
 class ScalarLauncher(Launcher):
-    _scan_kernel = scalar_scan_kernel
+    def _edges_and_pairs(self, pairs: Pairs) -> Tensors:
+        factor_kernel[(self._slots,)](*self._key_side, self._keys)
+        return super()._edges_and_pairs(pairs)
 
     def _edges(self) -> Tensors:
-        factor_kernel[(self._slots,)](*self._key_side, self._keys)
         return ()
 
-    def _launch_scan(self, launch: Callable[..., object], tiles: Tensors, onward: Onward, reverse: Reverse) -> None:
+    def _launch_scan(
+        self, grid: tuple[int, ...], sizes: tuple[object, ...], tiles: Tensors, onward: Onward, reverse: Reverse
+    ) -> None:
         x, geometry, (p, t) = self._x, self._geometry, tiles
         p, q = (None, None) if reverse.dout is None and onward.out is None else (p, x.q)
         work, keys = (t, onward.states, p, reverse.dstates), (x.k, q)
@@ -48,7 +49,8 @@ class ScalarLauncher(Launcher):
                 *(_by_head(each, self._keys) for each in keys),
                 *(_by_head(each, STRIP.value) for each in values),
             )
-        launch(describes, geometry.group, onward.initial, onward.final, reverse.dfinal, reverse.dinitial, *tensors)
+        ends, stages = (onward.initial, onward.final, reverse.dfinal, reverse.dinitial), self._stages(onward)
+        scalar_scan_kernel[grid](*sizes, stages, describes, geometry.group, *ends, *tensors, num_stages=stages)
 
     def _gradients(self, scanned: Tensors, results: Tensors) -> Tensors:
         block = self._values if self._values <= self._config.gradient_values else STRIP.value

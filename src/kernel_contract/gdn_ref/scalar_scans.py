@@ -148,7 +148,7 @@ def scalar_scan_kernel(
     DR,
 ):
     steps, first = tl.arange(0, CHUNK), tl.program_id(1) * STRIP
-    origin, count, first_slot = find_sequence(SEQUENCES, length, heads, span)
+    origin, count, first_slot = find_sequence(tl.program_id(0), SEQUENCES, length, heads, span)
     token, head = (origin // heads).to(tl.int32), tl.program_id(0) % heads
     sequence, first_step = token // tl.maximum(length, 1), token % tl.maximum(length, 1)
     chunks, identity = tl.cdiv(count, CHUNK), (steps[:, None] == steps[None, :]).to(tl.bfloat16)

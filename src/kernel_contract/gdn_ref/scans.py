@@ -66,9 +66,9 @@ def load_tile(X, slot, WIDTH: tl.constexpr, DESCRIBED: tl.constexpr):
 
 
 @triton.jit
-def find_sequence(SEQUENCES, length, heads, span=None):
-    """This program's first row, tokens and first slot. With a `span`, it has so many chunks of a sequence."""
-    number, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+def find_sequence(program, SEQUENCES, length, heads, span=None):
+    """A program's first row, tokens and first slot. With a `span`, it has so many chunks of a sequence."""
+    number, head = program // heads, program % heads
     if SEQUENCES is not None:
         entry = SEQUENCES + 3 * number
         first, count, chunk = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -151,7 +151,7 @@ def scan_kernel(
     Any result may be None. The first and last states have rows of SD, which is VD unless sequences are cut into parts.
     """
     steps, keys, columns = tl.arange(0, CHUNK), tl.arange(0, KP), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
-    origin, count, first_slot = find_sequence(SEQUENCES, length, heads, span)
+    origin, count, first_slot = find_sequence(tl.program_id(0), SEQUENCES, length, heads, span)
     chunks = tl.cdiv(count, CHUNK)
     if ONWARD and tl.program_id(2) == 0:
         state = summary_start(KP, VP) if STATES is None and OUT is None else load_state(INITIAL, KD, VD, KP, SD)

@@ -74,4 +74,4 @@ def value_gradient_kernel(
         tl.store(pair_tile(DA, slot), da)
     if GD > 1:
         taken = tl.maximum(room_taken(tl.max(tl.abs(dp))), room_taken(tl.max(tl.abs(da))))
-        tl.store(notes + NOTE_ROOM, tl.load(notes + NOTE_ROOM) - taken)
+        tl.store(notes + NOTE_ROOM + steps, tl.load(notes + NOTE_ROOM + steps) - taken)
