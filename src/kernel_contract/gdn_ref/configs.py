@@ -65,7 +65,7 @@ def multiprocessors(device: torch.device) -> int:
 
 @cache
 def runs_gluon(device: torch.device) -> bool:
-    """`device` is the current one, and only keys the cache."""
+    """Triton is asked about the current device, which this one is."""
     known = tuple(map(int, triton.__version__.split(".")[:2])) <= _NEWEST_GLUON
     return known and not triton.knobs.runtime.interpret and cuda_capability_geq(9) and not cuda_capability_geq(10)
 

@@ -17,7 +17,6 @@ NOTE_K_FACTOR = tl.constexpr(320)
 NOTE_DIAGONAL = tl.constexpr(384)  # Of dP.
 NOTE_BETA = tl.constexpr(448)  # A scalar write gate.
 NOTE_KS_UNIT = tl.constexpr(512)  # The power of two that an fp16 KS is counted in, 64 times over.
-NOTE_ES_UNIT = tl.constexpr(768)  # Likewise, where ES is fp16 too.
 NOTE_SINCE_START = tl.constexpr(576)  # A scalar decay's factors.
 NOTE_UNTIL_END = tl.constexpr(640)
 NOTE_QS_FACTOR = tl.constexpr(704)  # Under a scalar decay: QS over q, ES over k and KS over k.
@@ -26,6 +25,7 @@ NOTE_KS_FACTOR = tl.constexpr(832)
 NOTE_TOTAL = tl.constexpr(896)  # A scalar decay's running total, in powers of two. Only hopper/ has it.
 NOTE_ROOM = tl.constexpr(960)  # The log of the largest factor that the slot's values can take, 64 times over.
 NOTE_SIZE = tl.constexpr(1024)
+NOTE_ES_UNIT = NOTE_ES_FACTOR  # As NOTE_KS_UNIT, where hopper/ has a decay for each channel.
 
 
 @triton.jit

@@ -130,10 +130,8 @@ def hopper_pair_kernel(
     if BD == 1:
         betas.store(read_steps(B, chunk))
     await_copies(0)
-    q_largest, k_largest = (
-        measure_tiles(queries, q_factors, KP, NORMALISE),
-        measure_tiles(keys, k_factors, KP, NORMALISE),
-    )
+    q_largest = measure_tiles(queries, q_factors, KP, NORMALISE)
+    k_largest = measure_tiles(keys, k_factors, KP, NORMALISE)
     to_half, unit = fit_to_half(k_largest, 8)
     room = FULL_ROOM - gl.maximum(room_for(q_largest * scale), room_for(k_largest))
     write_note(notes + NOTE_KS_UNIT, unit)

@@ -47,13 +47,6 @@ from kernel_contract.gdn_ref.tiles import (
     of_keys,
 )
 
-_GRADIENT_NOTES = gl.constexpr(
-    tuple(
-        x.value
-        for x in (NOTE_BETA, NOTE_TOTAL, NOTE_Q_FACTOR, NOTE_K_FACTOR, NOTE_QS_FACTOR, NOTE_KS_FACTOR, NOTE_FADE)
-    )
-)
-
 
 @gluon.jit
 def plus_three(a, b, c, other_a, other_b, other_c):
@@ -75,8 +68,9 @@ def fetch_slot(tiles, tensors, where, turn, turns, KD: gl.constexpr, GROUP: gl.c
     chunk = of_keys(find_chunk(slot, where[0], where[1], where[2]), GROUP)
     fetch_tokens(queries.index(turn % 2), Q, chunk, 0, KD)
     fetch_tokens(keys.index(turn % 2), K, chunk, 0, KD)
-    for n in gl.static_range(7):
-        fetch_note(notes[n].index(turn % 2), NOTES, slot, _GRADIENT_NOTES[n])
+    fields = NOTE_BETA, NOTE_TOTAL, NOTE_Q_FACTOR, NOTE_K_FACTOR, NOTE_QS_FACTOR, NOTE_KS_FACTOR, NOTE_FADE
+    for n in gl.static_range(len(fields)):
+        fetch_note(notes[n].index(turn % 2), NOTES, slot, fields[n])
     commit_group()
 
 

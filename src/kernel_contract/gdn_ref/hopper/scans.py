@@ -60,8 +60,8 @@ class ScanKind(NamedTuple):
 @gluon.constexpr_function
 def scan_kind(sizes, reverse, keeps, reads):
     """A scalar decay has smaller stages, and room for three."""
-    plain = [getattr(each, "value", each) for each in sizes]
-    return ScanKind._make([*plain, reverse, keeps, reads, 3 if plain[-1] else 2])
+    fields = (*sizes, reverse, keeps, reads, 3 if sizes[-1] else 2)
+    return ScanKind(*(getattr(each, "value", each) for each in fields))
 
 
 @gluon.jit

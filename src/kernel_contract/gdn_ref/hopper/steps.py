@@ -4,7 +4,7 @@ A step that KEEPS its work leaves the state in `kept`, and U or dR in place of t
 output there.
 
 Where beta is above 1 and nothing decays, roundings stay in the state for long and add up. So the backward's products
-take their operands in two bf16 parts, or in fp16.
+take their operands in two bf16 parts, or in fp16. Short keys overlap more, so with 64 the state itself does too.
 """
 
 from triton.experimental import gluon
@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from kernel_contract.gdn_ref.hopper.shared import (
+    TILE,
     by_column,
     by_row,
     flipped,
@@ -50,12 +51,11 @@ def scalar_step_onward(state, stage, KEEPS: gl.constexpr, READS: gl.constexpr):
     layout: gl.constexpr = product_layout(CHUNK, 4)
     wide: gl.constexpr = state.type.layout
     values, kept, t, p, k, q, fade, es_factor, ks_factor, qs_factor, beta = stage
-    before = state.to(gl.bfloat16)
     if KEEPS:
-        kept.store(before)
-    known = start_product(before, flipped(k))
+        kept.store(state.to(gl.bfloat16))
+    known = start_in_parts(state, flipped(k), None, KEEPS and state.shape[1] == TILE)
     if READS:
-        out = start_product(before, flipped(q))
+        out = start_product(state, flipped(q))
     residual = by_value(values) * by_column(beta, layout)
     state *= by_row(fade, wide)
     erasing = by_column(es_factor, layout)
@@ -80,10 +80,10 @@ def scalar_step_back(dstate, stage, KEEPS: gl.constexpr):
     layout: gl.constexpr = product_layout(CHUNK, 4)
     wide: gl.constexpr = dstate.type.layout
     values, kept, t, p, k, q, fade, es_factor, ks_factor, qs_factor, _ = stage
-    after = dstate.to(gl.bfloat16)
     if KEEPS:
-        kept.store(after)
-    later, direct = start_product(after, flipped(k)), start_product(flipped(values), p)
+        kept.store(dstate.to(gl.bfloat16))
+    later = start_in_parts(dstate, flipped(k), None, KEEPS and dstate.shape[1] == TILE)
+    direct = start_product(flipped(values), p)
     dstate = start_in_parts(by_value(values) * by_column(qs_factor, layout), q, dstate * by_row(fade, wide), KEEPS)
     until_end = by_column(ks_factor, layout)
     later, direct = warpgroup_mma_wait(2 if KEEPS else 1, (later, direct))
