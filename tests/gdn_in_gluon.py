@@ -14,24 +14,26 @@ from kernel_contract.gdn_ref import configs, geometry
 LIMIT = LIMITS["bfloat16"]
 
 
-def worst(case, device):
-    return torch.tensor([*errors(case, device, twice=False)[0].values()]).max()
+def assert_within(limit, case, device):
+    found, _ = errors(case, device, twice=False)
+    assert all(error < limit for error in found.values()), found
 
 
 def rings_wrap_around(device):
     """More chunks than stages, three blocks of values, and an empty sequence."""
-    assert worst(Case("gated_delta_rule", shape=(1, 270, 1, 72, 136), borders=(0, 0, 260, 270)), device) < LIMIT
-    assert worst(Case("kda", shape=(1, 140, 1, 72, 136), decay="steep", borders=(0, 0, 130, 140)), device) < LIMIT
+    assert_within(LIMIT, Case("gated_delta_rule", shape=(1, 270, 1, 72, 136), borders=(0, 0, 260, 270)), device)
+    assert_within(LIMIT, Case("kda", shape=(1, 140, 1, 72, 136), decay="steep", borders=(0, 0, 130, 140)), device)
 
 
 def parts_keep_their_history(device):
+    """With one head, all of the decay's gradient can be near 0. That is why so small a call is usually in fp32."""
     with patch.object(geometry, "_FEWEST_CHUNKS_IN_A_PART", 1):
-        assert worst(Case("gated_delta_rule", shape=(1, 200, 1, 64, 16)), device) < LIMIT
+        assert_within(LIMIT, Case("gated_delta_rule", shape=(1, 200, 6, 64, 16)), device)
 
 
 def an_inverse_beyond_fp16_stays_finite(device):
     """Such a recurrence magnifies every rounding."""
-    assert worst(Case("kda", shape=(1, 64, 1, 64, 64), key_length=6), device) < 0.1
+    assert_within(0.1, Case("kda", shape=(1, 64, 1, 64, 64), key_length=6), device)
 
 
 def an_unaligned_input_gives_the_same_bits(device):
