@@ -88,7 +88,7 @@ class Launcher:
 
     def forward(self, output_final_state: bool) -> Tensors:
         """The output and the final state, and then what the backward needs: P, T, any summaries and any notes."""
-        x, pairs = self._x, self._pairs()
+        x, pairs = self._x, self._pairs(self._config.inverse_parts)
         out, tiles, summaries = torch.empty_like(x.v), (*self._edges_and_pairs(pairs), *pairs), None
         final = out.new_empty(self._geometry.state_shape, dtype=torch.float32) if output_final_state else None
         onward = Onward(x.initial_state, final, out=out)
@@ -139,8 +139,8 @@ class Launcher:
     def _work(self, *tile: int, dtype: torch.dtype | None = None) -> Tensor:
         return self._x.q.new_empty((self._slots, *tile), dtype=dtype or self._dtype)
 
-    def _pairs(self) -> Pairs:
-        return self._work(STEPS, STEPS), self._work(STEPS, STEPS) if self._erases else None
+    def _pairs(self, parts: int = 1) -> Pairs:
+        return self._work(STEPS, STEPS), self._work(parts * STEPS, STEPS) if self._erases else None
 
     def _new_edges(self, es_dtype: torch.dtype | None = None) -> Tensors:
         tile, half = (STEPS, self._keys), self._erases and self._dtype == torch.bfloat16

@@ -60,11 +60,14 @@ def write_pairs(X, values, slot):
 
 
 @gluon.jit
-def write_inverse(T, a, slot):
+def write_inverse(T, a, slot, PARTS: gl.constexpr = 1):
     t, s = places(CHUNK, product_layout(CHUNK, 4))
     kept = new_tile(gl.float32)
     kept.store(a)
     inverse = join_blocks(a)
     if not gl.sum(gl.abs(inverse)) < _HALF_MAX:  # Only a recurrence that grows without bound gets there.
         inverse = substitute(kept)
-    write_pairs(T, gl.where(s < t, inverse, 0.0), slot)
+    inverse = gl.where(s < t, inverse, 0.0)
+    write_pairs(T, inverse, slot * PARTS)
+    if PARTS == 2:
+        write_pairs(T, inverse - inverse.to(gl.bfloat16).to(gl.float32), slot * 2 + 1)

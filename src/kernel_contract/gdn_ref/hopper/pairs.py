@@ -106,6 +106,7 @@ def hopper_pair_kernel(
     NORMALISE: gl.constexpr,
     GROUP: gl.constexpr,
     KP: gl.constexpr,
+    PARTS: gl.constexpr,
     QS,
     ES,
     KS,
@@ -197,4 +198,4 @@ def hopper_pair_kernel(
     if P is not None:
         write_pairs(P, gl.where(s < t, p, gl.where(s == t, diagonal[:, None], 0.0)), slot)
         if BD:
-            write_inverse(T, gl.where(s < t, a, 0.0), slot)
+            write_inverse(T, gl.where(s < t, a, 0.0), slot, PARTS)

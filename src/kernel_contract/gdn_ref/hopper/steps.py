@@ -1,10 +1,11 @@
 """One chunk of each scan, on tiles that have landed. See scans.py and scalar_scans.py in the folder above.
 
-A step that KEEPS its work leaves the state in `kept`, and U or dR in place of the values. One that READS leaves the
+A step that `keeps` its work leaves the state in `kept`, and U or dR in place of the values. One that `reads` leaves the
 output there.
 
 Where beta is above 1 and nothing decays, roundings stay in the state for long and add up. So the backward's products
-take their operands in two bf16 parts, or in fp16. Short keys overlap more, so with 64 the state itself does too.
+take their operands in two bf16 parts, or in fp16. Short keys overlap more, so with them the forward takes
+parts too.
 """
 
 from triton.experimental import gluon
@@ -12,7 +13,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from kernel_contract.gdn_ref.hopper.shared import (
-    TILE,
     by_column,
     by_row,
     flipped,
@@ -22,6 +22,8 @@ from kernel_contract.gdn_ref.hopper.shared import (
 )
 from kernel_contract.gdn_ref.tiles import CHUNK, fit_to_half
 
+_SHORT = gl.constexpr(96)
+
 
 @gluon.jit
 def start_in_parts(x, tile, total, EXACT: gl.constexpr):
@@ -30,6 +32,12 @@ def start_in_parts(x, tile, total, EXACT: gl.constexpr):
         return start_product(high, tile, start_product(low, tile, total))
     else:
         return start_product(x, tile, total)
+
+
+@gluon.jit
+def start_inverse(x, t, t_rest, kind: gl.constexpr):
+    """x times T, whose unit diagonal is not stored."""
+    return start_in_parts(x, t, start_product(x, t_rest, x) if kind.inverse_parts == 2 else x, kind.keeps)
 
 
 @gluon.jit
@@ -47,89 +55,90 @@ def by_value(tile):
 
 
 @gluon.jit
-def scalar_step_onward(state, stage, KEEPS: gl.constexpr, READS: gl.constexpr):
+def scalar_step_onward(state, stage, kind: gl.constexpr):
     layout: gl.constexpr = product_layout(CHUNK, 4)
     wide: gl.constexpr = state.type.layout
+    short: gl.constexpr = kind.key_size < _SHORT
     values, kept, t, p, k, q, fade, es_factor, ks_factor, qs_factor, beta = stage
-    if KEEPS:
+    if kind.keeps:
         kept.store(state.to(gl.bfloat16))
-    known = start_in_parts(state, flipped(k), None, KEEPS and state.shape[1] == TILE)
-    if READS:
+    known = start_in_parts(state, flipped(k), None, short)
+    if kind.reads:
         out = start_product(state, flipped(q))
     residual = by_value(values) * by_column(beta, layout)
     state *= by_row(fade, wide)
     erasing = by_column(es_factor, layout)
-    residual += warpgroup_mma_wait(1 if READS else 0, (known,)) * erasing
-    update = start_in_parts(residual, flipped(t), residual, KEEPS)
+    residual += warpgroup_mma_wait(1 if kind.reads else 0, (known,)) * erasing
+    update = start_in_parts(residual, flipped(t), residual, kind.keeps or short)
     until_end = by_column(ks_factor, layout)
-    if READS:
-        out = warpgroup_mma_wait(1, (out,)) * by_column(qs_factor, layout)
+    if kind.reads:
+        out = warpgroup_mma_wait(2 if short else 1, (out,)) * by_column(qs_factor, layout)
     update = warpgroup_mma_wait(0, (update,))
-    if READS:
+    if kind.reads:
         out = start_product(update, flipped(p), out)
-    state = start_in_parts(update * until_end, k, state, KEEPS)
-    if READS:
-        flipped(values).store(warpgroup_mma_wait(1, (out,)).to(gl.bfloat16))
-    elif KEEPS:
+    state = start_in_parts(update * until_end, k, state, kind.keeps or short)
+    if kind.reads:
+        flipped(values).store(warpgroup_mma_wait(2 if short else 1, (out,)).to(gl.bfloat16))
+    elif kind.keeps:
         flipped(values).store(update.to(gl.bfloat16))
     return warpgroup_mma_wait(0, (state,))
 
 
 @gluon.jit
-def scalar_step_back(dstate, stage, KEEPS: gl.constexpr):
+def scalar_step_back(dstate, stage, kind: gl.constexpr):
     layout: gl.constexpr = product_layout(CHUNK, 4)
     wide: gl.constexpr = dstate.type.layout
     values, kept, t, p, k, q, fade, es_factor, ks_factor, qs_factor, _ = stage
-    if KEEPS:
+    if kind.keeps:
         kept.store(dstate.to(gl.bfloat16))
-    later = start_in_parts(dstate, flipped(k), None, KEEPS and dstate.shape[1] == TILE)
+    later = start_in_parts(dstate, flipped(k), None, kind.key_size < _SHORT)
     direct = start_product(flipped(values), p)
-    dstate = start_in_parts(by_value(values) * by_column(qs_factor, layout), q, dstate * by_row(fade, wide), KEEPS)
+    dstate = start_in_parts(by_value(values) * by_column(qs_factor, layout), q, dstate * by_row(fade, wide), kind.keeps)
     until_end = by_column(ks_factor, layout)
-    later, direct = warpgroup_mma_wait(2 if KEEPS else 1, (later, direct))
+    later, direct = warpgroup_mma_wait(2 if kind.keeps else 1, (later, direct))
     du = direct + later * until_end
-    dr, erasing = start_in_parts(du, t, du, KEEPS), by_column(es_factor, layout)
+    dr, erasing = start_in_parts(du, t, du, kind.keeps), by_column(es_factor, layout)
     dr, dstate = warpgroup_mma_wait(0, (dr, dstate))
-    dstate = start_in_parts(dr * erasing, k, dstate, KEEPS)
-    if KEEPS:
+    dstate = start_in_parts(dr * erasing, k, dstate, kind.keeps)
+    if kind.keeps:
         flipped(values).store(dr.to(gl.bfloat16))
     return warpgroup_mma_wait(0, (dstate,))
 
 
 @gluon.jit
-def step_onward(state, stage, KEEPS: gl.constexpr, READS: gl.constexpr, WD: gl.constexpr):
+def step_onward(state, stage, kind: gl.constexpr):
     wide: gl.constexpr = state.type.layout
-    values, kept, t, p, es, qs, ks, w, fade, es_unit, ks_unit, beta = stage
-    if KEEPS:
+    values, kept, t, p, es, qs, ks, w, t_rest, fade, es_unit, ks_unit, beta = stage
+    if kind.keeps:
         kept.store(state.to(gl.bfloat16))
     known, unit = start_in_half(state, flipped(es), es_unit)
-    residual = by_value(values) * (by_column(beta, product_layout(CHUNK, 4)) if WD == 1 else by_value(w))
+    residual = by_value(values) * (by_column(beta, product_layout(CHUNK, 4)) if kind.write_width == 1 else by_value(w))
     residual += warpgroup_mma_wait(0, (known,)) * unit
-    update = warpgroup_mma_wait(0, (start_in_parts(residual, flipped(t), residual, KEEPS),))
-    if READS:
+    update = warpgroup_mma_wait(0, (start_inverse(residual, flipped(t), flipped(t_rest), kind),))
+    if kind.reads:
         out = start_product(update, flipped(p), start_product(state, flipped(qs)))
     change, unit = start_in_half(update, ks, ks_unit)
     state *= by_column(fade, wide)
-    if READS:
+    if kind.reads:
         flipped(values).store(warpgroup_mma_wait(1, (out,)).to(gl.bfloat16))
-    elif KEEPS:
+    elif kind.keeps:
         flipped(values).store(update.to(gl.bfloat16))
     return state + warpgroup_mma_wait(0, (change,)) * unit
 
 
 @gluon.jit
-def step_back(dstate, stage, KEEPS: gl.constexpr):
+def step_back(dstate, stage, kind: gl.constexpr):
     wide: gl.constexpr = dstate.type.layout
-    values, kept, t, p, es, qs, ks, _, fade, es_unit, ks_unit, _ = stage
-    if KEEPS:
+    values, kept, t, p, es, qs, ks, _, t_rest, fade, es_unit, ks_unit, _ = stage
+    if kind.keeps:
         kept.store(dstate.to(gl.bfloat16))
     direct = start_product(flipped(values), p)
     later, unit = start_in_half(dstate, flipped(ks), ks_unit)
     dstate = start_product(flipped(values), qs, dstate * by_column(fade, wide))
     later, direct = warpgroup_mma_wait(1, (later, direct))
     du = direct + later * unit
-    dr, dstate = warpgroup_mma_wait(0, (start_in_parts(du, t, du, KEEPS), dstate))
+    dr, dstate = warpgroup_mma_wait(0, (start_inverse(du, t, t_rest, kind), dstate))
     change, unit = start_in_half(dr, es, es_unit)
-    if KEEPS:
+    if kind.keeps:
         flipped(values).store(dr.to(gl.bfloat16))
     return dstate + warpgroup_mma_wait(0, (change,)) * unit
