@@ -51,7 +51,9 @@ def large_cases() -> Iterator[Case]:
             yield from (Case(member, dtype, (batch, 200, 16, *sizes)) for sizes in ((256, 256), (192, 96), (96, 192)))
     for member in ("kda", "gated_delta_rule"):
         yield from (Case(member, shape=(1, 2048, 8, 96, 192), decay=name, most_beta=2) for name in ("none", "weak"))
-        yield from (Case(member, "bfloat16", (1, 2048, 8, n, n), "none", True, most_beta=2) for n in (64, 128))
+        yield from (
+            Case(member, "bfloat16", (1, 2048, 8, n, n), "none", True, most_beta=2) for n in (64, 100, 128, 136, 256)
+        )
     for member in ("gdn2", "kda", "gated_delta_rule"):  # As the benchmark runs them.
         yield from (Case(member, shape=(2, 512, 8, 128, 128), decay=name, states=False) for name in DECAYS)
         yield Case(member, shape=(16, 200, 16, 128, 128), decay="strong", states=False)

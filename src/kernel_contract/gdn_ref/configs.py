@@ -71,11 +71,6 @@ def runs_gluon(device: torch.device) -> bool:
     return known and not triton.knobs.runtime.interpret and cuda_capability_geq(9) and not cuda_capability_geq(10)
 
 
-def _suits_gluon(geometry: Geometry, *, erases: bool, decay_width: int) -> bool:
-    in_whole_copies = geometry.key_size % 8 == geometry.value_size % 8 == 0  # Of 16 bytes.
-    return in_whole_copies and (decay_width > 1 or (erases and geometry.key_size <= 128))
-
-
 def choose(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: int) -> Config:
     dtype = _work_dtype(q, geometry, erases=erases, decay_width=decay_width)
     if dtype == torch.float32 or not _has_room(q.device):
@@ -83,7 +78,7 @@ def choose(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: in
     config = _CHANNEL_DECAY if decay_width > 1 else _SCALAR_DECAY
     if geometry.key_size > 128:  # Its tiles are twice as large, and the scalar scans' do not fit in tensor memory.
         config = (_CHANNEL_DECAY if cuda_capability_geq(10) else config)._replace(stages=1, output_stages=1)
-    if runs_gluon(q.device) and _suits_gluon(geometry, erases=erases, decay_width=decay_width):
+    if runs_gluon(q.device) and (decay_width > 1 or (erases and geometry.key_size <= 128)):
         short = decay_width > 1 and geometry.key_size < 128
         config = config._replace(gluon=True, gradient_keys=64, inverse_parts=1 + short)
     return config._replace(descriptors=True) if geometry.slots >= _SLOTS_FOR_DESCRIPTORS else config

@@ -20,6 +20,12 @@ Result = tuple[Tensor, Tensor | None]
 SCALAR, BY_CHANNEL = {"g": "BTG", "beta": "BTG"}, {"g": "BTGK", "beta": "BTG"}  # The delta rule's gates.
 
 
+def _in_whole_copies(x: Tensor, layout: str) -> Tensor:
+    """The bf16 kernels copy 16 bytes at a time. Channels of zeros change nothing."""
+    sides = [(0, -size % 8 if letter in "KV" else 0) for letter, size in zip(layout, x.shape, strict=True)]
+    return torch.nn.functional.pad(x, [amount for side in reversed(sides) for amount in side])
+
+
 def run_member(
     tensors: dict[str, Tensor],
     gate_layouts: dict[str, str],
@@ -33,16 +39,28 @@ def run_member(
 ) -> Result:
     if initial_state is not None:
         tensors["initial_state"] = initial_state
-    check_tensors(tensors, {"q": "BTHK", "k": "BTHK", "v": "BTGV", "initial_state": "NGKV", **gate_layouts}, cu_seqlens)
-    gates = tensors.get("g"), tensors.get("b", tensors.get("beta")), tensors.get("w")
-    inputs = tensors["q"], tensors["k"], tensors["v"], *gates, initial_state, cu_seqlens
+    layouts = {"q": "BTHK", "k": "BTHK", "v": "BTGV", "initial_state": "NGKV", **gate_layouts}
+    check_tensors(tensors, layouts, cu_seqlens)
+    key_size, value_size = tensors["q"].shape[-1], tensors["v"].shape[-1]
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())
-    scale = tensors["q"].shape[-1] ** -0.5 if scale is None else float(scale)
-    options = Options(scale, bool(normalise), bool(output_final_state), by_token and not trains)
+    options = Options(
+        key_size**-0.5 if scale is None else float(scale),
+        bool(normalise),
+        bool(output_final_state),
+        by_token and not trains,
+    )
+    pads = tensors["q"].dtype == torch.bfloat16 and not options.by_token and (key_size % 8 or value_size % 8)
+    if pads:
+        tensors = {name: _in_whole_copies(x, layouts[name]) for name, x in tensors.items()}
+    gates = tensors.get("g"), tensors.get("b", tensors.get("beta")), tensors.get("w")
+    inputs = tensors["q"], tensors["k"], tensors["v"], *gates, tensors.get("initial_state"), cu_seqlens
     if torch.compiler.is_compiling():
         out, final, *_ = forward_operator(*inputs, *options)
     else:
         out, final, *_ = Recurrence.apply(options, *inputs) if trains else run_forward(inputs, options)
+    if pads:
+        out = out[..., :value_size].contiguous()
+        final = final[..., :key_size, :value_size].contiguous() if output_final_state else None
     return out, final if output_final_state else None
 
 

@@ -10,10 +10,6 @@ from kernel_contract.gdn_ref.scalar_scans import factor_kernel, scalar_scan_kern
 from kernel_contract.gdn_ref.scans import STRIP
 
 
-def _can_describe(tokens: Tensor | None) -> bool:
-    return tokens is None or tokens.data_ptr() % 16 == tokens.shape[-1] % 8 == 0
-
-
 def _by_head(tokens: Tensor | None, columns: int) -> TensorDescriptor | None:
     """Reads past a sequence's end or a head's width give zeros, and writes there are dropped."""
     if tokens is None:
@@ -39,7 +35,7 @@ class ScalarLauncher(Launcher):
         work, keys = (t, onward.states, p, reverse.dstates), (x.k, q)
         values = x.v, onward.u, onward.out, reverse.dout, reverse.dr
         tensors: tuple[object, ...] = (self._notes, *work, *keys, *values)
-        describes = self._config.descriptors and geometry.chunk_table is None and all(map(_can_describe, keys + values))
+        describes = self._config.descriptors and geometry.chunk_table is None
         # For Blackwell, Triton 3.6 cannot pipeline the copy engine's stores in a scan that does not erase.
         describes = describes and (self._erases or not cuda_capability_geq(10))
         if describes:

@@ -11,6 +11,7 @@ from kernel_contract.gdn_ref.decay import scalar_decay_to_edges
 from kernel_contract.gdn_ref.edges import measure_rows
 from kernel_contract.gdn_ref.scans import (
     STRIP,
+    dot_in_parts,
     find_sequence,
     load_note,
     load_state,
@@ -152,6 +153,7 @@ def scalar_scan_kernel(
     token, head = (origin // heads).to(tl.int32), tl.program_id(0) % heads
     sequence, first_step = token // tl.maximum(length, 1), token % tl.maximum(length, 1)
     chunks, identity = tl.cdiv(count, CHUNK), (steps[:, None] == steps[None, :]).to(tl.bfloat16)
+    exact: tl.constexpr = KP > 128 and DSTATES is not None and T is not None
     if ONWARD and tl.program_id(2) == 0:
         state = summary_start(KP, VP) if STATES is None and OUT is None else load_state(INITIAL, KD, VD, KP, SD)
         for n in tl.range(chunks, num_stages=STAGES):
@@ -164,7 +166,7 @@ def scalar_scan_kernel(
             if T is not None:
                 update *= load_field(NOTES, slot, NOTE_BETA, DESCRIBED)[None, :]
                 update += dot(before, tl.trans(k)) * load_field(NOTES, slot, NOTE_ES_FACTOR, DESCRIBED)[None, :]
-                update = dot(update.to(tl.bfloat16), tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), update)
+                update = dot_in_parts(update, tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), update, exact)
             if U is not None:
                 store_tokens(U, update.to(tl.bfloat16), chunk, place, VD, DESCRIBED)
             if OUT is not None:
@@ -173,7 +175,7 @@ def scalar_scan_kernel(
                 out = dot(update.to(tl.bfloat16), tl.trans(load_tile(P, slot, CHUNK, DESCRIBED)), out)
                 store_tokens(OUT, out.to(tl.bfloat16), chunk, place, VD, DESCRIBED)
             update *= load_field(NOTES, slot, NOTE_KS_FACTOR, DESCRIBED)[None, :]
-            state = dot(update.to(tl.bfloat16), k, state * load_field(NOTES, slot, NOTE_FADE, DESCRIBED)[:, None])
+            state = dot_in_parts(update, k, state * load_field(NOTES, slot, NOTE_FADE, DESCRIBED)[:, None], exact)
         store_state(FINAL, state, KD, KP, SD)
     elif DOUT is not None:
         dstate = load_state(DFINAL, KD, VD, KP, SD)
@@ -187,15 +189,15 @@ def scalar_scan_kernel(
             dout = tl.trans(load_tokens(DOUT, chunk, place, first, STRIP, VD, DESCRIBED))
             dr = dot(after, tl.trans(k)) * load_field(NOTES, slot, NOTE_KS_FACTOR, DESCRIBED)[None, :]
             dr = dot(dout, load_tile(P, slot, CHUNK, DESCRIBED), dr)
-            read = (dot(dout, identity) * load_field(NOTES, slot, NOTE_QS_FACTOR, DESCRIBED)[None, :]).to(tl.bfloat16)
+            read = dot(dout, identity) * load_field(NOTES, slot, NOTE_QS_FACTOR, DESCRIBED)[None, :]
             if T is not None:
-                dr = dot(dr.to(tl.bfloat16), load_tile(T, slot, CHUNK, DESCRIBED), dr)
+                dr = dot_in_parts(dr, load_tile(T, slot, CHUNK, DESCRIBED), dr, exact)
             if DR is not None:
                 store_tokens(DR, dr.to(tl.bfloat16), chunk, place, VD, DESCRIBED)
             dstate *= load_field(NOTES, slot, NOTE_FADE, DESCRIBED)[:, None]
-            dstate = dot(read, load_tokens(Q, chunk, place, 0, KP, KD, DESCRIBED, GROUP), dstate)
+            dstate = dot_in_parts(read, load_tokens(Q, chunk, place, 0, KP, KD, DESCRIBED, GROUP), dstate, exact)
             if T is not None:
-                dstate = dot(
-                    (dr * load_field(NOTES, slot, NOTE_ES_FACTOR, DESCRIBED)[None, :]).to(tl.bfloat16), k, dstate
+                dstate = dot_in_parts(
+                    dr * load_field(NOTES, slot, NOTE_ES_FACTOR, DESCRIBED)[None, :], k, dstate, exact
                 )
         store_state(DINITIAL, dstate, KD, KP, SD)

@@ -41,6 +41,15 @@ def dot_keys(x, keys, keys_unit):
 
 
 @triton.jit
+def dot_in_parts(x, tile, total, EXACT: tl.constexpr):
+    """If EXACT, x keeps 16 bits and not 8. Under a beta above 1 and no decay, its roundings would add up."""
+    high = x.to(tile.dtype)
+    if EXACT and tile.dtype == tl.bfloat16:
+        total = dot((x - high.to(tl.float32)).to(tl.bfloat16), tile, total)
+    return dot(high, tile, total)
+
+
+@triton.jit
 def transposed(x, identity):
     """In fp32. As an operand of a product, a 16-bit tile is prefetched to shared memory, and takes no registers."""
     if x.dtype == identity.dtype and x.dtype == tl.bfloat16:
@@ -153,6 +162,7 @@ def scan_kernel(
     steps, keys, columns = tl.arange(0, CHUNK), tl.arange(0, KP), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
     origin, count, first_slot = find_sequence(tl.program_id(0), SEQUENCES, length, heads, span)
     chunks = tl.cdiv(count, CHUNK)
+    exact: tl.constexpr = KP > 128 and DSTATES is not None  # Narrower keys get this from hopper/.
     if ONWARD and tl.program_id(2) == 0:
         state = summary_start(KP, VP) if STATES is None and OUT is None else load_state(INITIAL, KD, VD, KP, SD)
         identity = (steps[:, None] == steps[None, :]).to(dtype)
@@ -162,15 +172,15 @@ def scan_kernel(
             before, v = state.to(dtype), load_input(V, chunk, columns, VD)
             if STATES is not None:
                 tl.store(work_tile(STATES, slot, columns, keys, VP, KP), before)
-            state *= fade[None, :]
             update = tl.trans(v)
             if WD:
                 if WD == 1:
                     written = transposed(v, identity) * load_note(NOTES, slot, NOTE_BETA, CHUNK)[None, :]
                 else:
                     written = transposed(v, identity) * transposed(load_input(W, chunk, columns, WD), identity)
-                residual = dot(before, tl.trans(load_tile(ES, slot, KP, DESCRIBED)), written)
-                update = dot(residual.to(dtype), tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), residual)
+                residual = dot_in_parts(state, tl.trans(load_tile(ES, slot, KP, DESCRIBED)), written, exact)
+                update = dot_in_parts(residual, tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), residual, exact)
+            state *= fade[None, :]
             if OUT is not None:
                 out = dot(before, tl.trans(load_tile(QS, slot, KP, DESCRIBED)))
                 out = dot(update.to(dtype), tl.trans(load_tile(P, slot, CHUNK, DESCRIBED)), out)
@@ -194,8 +204,8 @@ def scan_kernel(
             dstate = dstate * fade[None, :]
             dstate = dot(dout, load_tile(QS, slot, KP, DESCRIBED), dstate)
             if WD:
-                dr = dot(dr.to(dtype), load_tile(T, slot, CHUNK, DESCRIBED), dr)
-                dstate = dot(dr.to(dtype), load_tile(ES, slot, KP, DESCRIBED), dstate)
+                dr = dot_in_parts(dr, load_tile(T, slot, CHUNK, DESCRIBED), dr, exact)
+                dstate = dot_in_parts(dr, load_tile(ES, slot, KP, DESCRIBED), dstate, exact)
             if DR is not None:
                 store_input(DR, tl.trans(dr.to(DR.dtype.element_ty)), chunk, columns, VD)
         store_state(DINITIAL, dstate, KD, KP, SD)

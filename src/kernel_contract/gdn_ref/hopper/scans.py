@@ -3,7 +3,7 @@
 A chunk's tiles make one stage of a ring. `filled` says that they have landed, and `done` that its results are in them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -61,7 +61,7 @@ class ScanKind(NamedTuple):
 @gluon.constexpr_function
 def scan_kind(sizes, reverse, keeps, reads):
     """A scalar decay has smaller stages, and room for three."""
-    fields = (*sizes, reverse, keeps, reads, 3 if sizes[-1] else 2)
+    fields: tuple[Any, ...] = (*sizes, reverse, keeps, reads, 3 if sizes[-1] else 2)
     return ScanKind(*(getattr(each, "value", each) for each in fields))
 
 
