@@ -9,7 +9,7 @@ from accuracy import LIMITS, errors
 from cases import Case, results
 
 from kernel_contract import gdn_ref
-from kernel_contract.gdn_ref import configs, geometry
+from kernel_contract.gdn_ref import configs, geometry, members
 
 LIMIT = LIMITS["bfloat16"]
 
@@ -69,12 +69,32 @@ def prefill_and_then_decoding_is_one_long_call(device):
         assert all((ours - exact).norm() < LIMIT * exact.norm() for ours, exact in pairs)
 
 
+def the_operator_declares_what_it_keeps(device):
+    """torch.compile relies on these shapes."""
+    for member in ("kda", "gated_delta_rule"):
+        inputs, _ = Case(member, shape=(1, 20, 1, 64, 16)).draw(device)
+        tensors = map(inputs.get, ("q", "k", "v", "g", "beta", "w", "initial_state", "cu_seqlens"))
+        arguments = *tensors, 0.5, False, True, False
+        torch.library.opcheck(torch.ops.gdn_ref.forward, arguments, test_utils="test_faketensor")
+
+
+def odd_sizes_are_padded_in_one_graph(device):
+    case = Case("kda", shape=(1, 20, 1, 67, 17))
+    assert_within(LIMIT, case, device)
+    inputs, cotangents = case.draw(device)
+    with patch.object(members, "check_tensors", lambda *_: None):  # It would refuse bf16 on a CPU.
+        compiled = results(torch.compile(case.ours, fullgraph=True, backend="aot_eager"), inputs, cotangents)
+        assert all(map(torch.equal, compiled.values(), results(case.ours, inputs, cotangents).values()))
+
+
 def check(device):
     faked = without_gpu.as_if_on_gpu() if device == "cpu" else nullcontext()
     with patch.object(configs, "_SLOTS_TO_FILL_A_GPU", 0):  # Or so few slots would be worked in fp32.
         rings_wrap_around(device)
         parts_keep_their_history(device)
         an_inverse_beyond_fp16_stays_finite(device)
+        the_operator_declares_what_it_keeps(device)
+        odd_sizes_are_padded_in_one_graph(device)
         with faked:
             an_unaligned_input_gives_the_same_bits(device)
             prefill_and_then_decoding_is_one_long_call(device)
