@@ -9,13 +9,9 @@ from kernel_contract.gdn_ref.geometry import Geometry
 from kernel_contract.gdn_ref.hopper.decoding import hopper_decode_kernel
 from kernel_contract.gdn_ref.launchers import Operands, width_of
 from kernel_contract.gdn_ref.scans import find_sequence
+from kernel_contract.gdn_ref.tiles import load_row
 
 _COLUMNS = 32  # A row of the state is then one line of the cache.
-
-
-@triton.jit
-def load_row(X, row, columns, WIDTH: tl.constexpr):
-    return tl.load(X + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["length", "heads"])

@@ -106,6 +106,11 @@ def store_steps(X, values, chunk):
 
 
 @triton.jit
+def load_row(X, row, columns, WIDTH: tl.constexpr):
+    return tl.load(X + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def load_input(X, chunk, columns, WIDTH: tl.constexpr):
     """[CHUNK, columns], or [CHUNK, 1] for a scalar gate."""
     if WIDTH == 1:

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from kernel_contract.gdn_ref.decay import floored
 from kernel_contract.gdn_ref.hopper.shared import (
     LOG2_E,
     TILE,
@@ -18,8 +19,7 @@ from kernel_contract.gdn_ref.tiles import CHUNK
 
 @gluon.jit
 def in_powers_of_two(g):
-    """As `floored`."""
-    return gl.where(g < -104, -104.0, g) * LOG2_E
+    return floored(g) * LOG2_E
 
 
 @gluon.jit
@@ -39,7 +39,8 @@ def store_parts(tiles, x, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def start_sum(span, parts, COUNT: gl.constexpr, total=None):
+def start_sum(span, parts, COUNT: gl.constexpr):
+    total = None
     for n in gl.static_range(COUNT):
         total = start_product(span, parts[COUNT - 1 - n], total)
     return total

@@ -4,13 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kernel_contract.gdn_ref.scans import find_sequence
+from kernel_contract.gdn_ref.tiles import load_row
 
 _BAND = gl.constexpr(32)  # Rows of the state. It is held as a tuple of bands, so that 96 keys take no padding.
-
-
-@gluon.jit
-def read_row(X, row, columns, WIDTH: gl.constexpr):
-    return gl.load(X + row * WIDTH + columns, columns < WIDTH, 0.0).to(gl.float32)
 
 
 @gluon.jit
@@ -58,10 +54,10 @@ def hopper_decode_kernel(
             )
     row, count, _ = find_sequence(head, SEQUENCES, length, heads)
     for _step in range(count):
-        q = [read_row(Q, row // GROUP, each, KD) for each in bands]
-        k = [read_row(K, row // GROUP, each, KD) for each in bands]
-        g = [gl.load(G + row).to(gl.float32) if GD == 1 else read_row(G, row, each, GD) for each in bands]
-        v, beta = read_row(V, row, values, VD), gl.load(BETA + row).to(gl.float32)
+        q = [load_row(Q, row // GROUP, each, KD) for each in bands]
+        k = [load_row(K, row // GROUP, each, KD) for each in bands]
+        g = [gl.load(G + row).to(gl.float32) if GD == 1 else load_row(G, row, each, GD) for each in bands]
+        v, beta = load_row(V, row, values, VD), gl.load(BETA + row).to(gl.float32)
         q_factor, k_factor = scale, 1.0
         if NORMALISE:
             q_factor, k_factor = scale * gl.rsqrt(over_keys(q, q) + 1e-6), gl.rsqrt(over_keys(k, k) + 1e-6)

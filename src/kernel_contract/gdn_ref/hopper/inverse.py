@@ -53,13 +53,6 @@ def substitute(tile):
 
 
 @gluon.jit
-def write_pairs(X, values, slot):
-    tile = new_tile()
-    tile.store(values.to(gl.bfloat16))
-    write_work(X, tile, slot)
-
-
-@gluon.jit
 def write_inverse(T, a, slot, PARTS: gl.constexpr = 1):
     t, s = places(CHUNK, product_layout(CHUNK, 4))
     kept = new_tile(gl.float32)
@@ -68,6 +61,6 @@ def write_inverse(T, a, slot, PARTS: gl.constexpr = 1):
     if not gl.sum(gl.abs(inverse)) < _HALF_MAX:  # Only a recurrence that grows without bound gets there.
         inverse = substitute(kept)
     inverse = gl.where(s < t, inverse, 0.0)
-    write_pairs(T, inverse, slot * PARTS)
+    write_work(T, inverse, slot * PARTS)
     if PARTS == 2:
-        write_pairs(T, inverse - inverse.to(gl.bfloat16).to(gl.float32), slot * 2 + 1)
+        write_work(T, inverse - inverse.to(gl.bfloat16).to(gl.float32), slot * 2 + 1)

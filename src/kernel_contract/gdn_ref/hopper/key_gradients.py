@@ -33,7 +33,6 @@ from kernel_contract.gdn_ref.hopper.shared import (
     fetch_tokens,
     fetch_work,
     flipped,
-    in_rows,
     memory_layout,
     new_notes,
     new_tile,
@@ -42,6 +41,7 @@ from kernel_contract.gdn_ref.hopper.shared import (
     product_layout,
     publish,
     start_product,
+    write_result,
     write_tokens,
 )
 from kernel_contract.gdn_ref.tiles import (
@@ -114,15 +114,6 @@ def keep_within(pairs, level, COUNT: gl.constexpr):
     t, s = places(CHUNK, layout)
     for n in gl.static_range(COUNT):
         pairs[n].store(gl.where(s >= t >> (level + 1) << (level + 1), pairs[n].load(layout), 0.0))
-
-
-@gluon.jit
-def write_result(X, values, tile, chunk, first, KD: gl.constexpr):
-    if X.dtype.element_ty == gl.bfloat16:
-        tile.store(values.to(gl.bfloat16))
-        write_tokens(X, in_rows(tile), chunk, first, KD)
-    else:
-        write_tokens(X, values, chunk, first, KD)
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "slots"])

@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere.async_copy import commit_group
 
-from kernel_contract.gdn_ref.decay import FULL_ROOM, MOST_ROOM, TOP_LEVEL
+from kernel_contract.gdn_ref.decay import FULL_ROOM, MOST_ROOM, TOP_LEVEL, room_taken
 from kernel_contract.gdn_ref.hopper.decay import (
     factors_at,
     in_powers_of_two,
@@ -14,7 +14,7 @@ from kernel_contract.gdn_ref.hopper.decay import (
     store_up_to,
     summed,
 )
-from kernel_contract.gdn_ref.hopper.inverse import write_inverse, write_pairs
+from kernel_contract.gdn_ref.hopper.inverse import write_inverse
 from kernel_contract.gdn_ref.hopper.shared import (
     LOG2_E,
     TILE,
@@ -70,23 +70,10 @@ def measure_tiles(tiles, factors, KP: gl.constexpr, NORMALISE: gl.constexpr):
 
 
 @gluon.jit
-def room_for(largest):
-    """As `room_taken`."""
-    return gl.where(largest == 0, 0.0, gl.abs(gl.log(gl.abs(largest))))
-
-
-@gluon.jit
 def read_unit(tile, factors, NORMALISE: gl.constexpr):
     layout: gl.constexpr = product_layout(TILE, 4)
     x = tile.load(layout).to(gl.float32)
     return x * by_row(factors, layout) if NORMALISE else x
-
-
-@gluon.jit
-def write_edge(X, values, slot, first, KP: gl.constexpr):
-    tile = new_tile(X.dtype.element_ty)
-    tile.store(values.to(X.dtype.element_ty))
-    write_work(X, tile, slot, 0, first, CHUNK, KP)
 
 
 @gluon.jit(do_not_specialize=["length", "heads"])
@@ -134,7 +121,7 @@ def hopper_pair_kernel(
     q_largest = measure_tiles(queries, q_factors, KP, NORMALISE)
     k_largest = measure_tiles(keys, k_factors, KP, NORMALISE)
     to_half, unit = fit_to_half(k_largest, 8)
-    room = FULL_ROOM - gl.maximum(room_for(q_largest * scale), room_for(k_largest))
+    room = FULL_ROOM - gl.maximum(room_taken(q_largest * scale), room_taken(k_largest))
     write_note(notes + NOTE_KS_UNIT, unit)
     es_to_half = 1.0
     if BD and ES.dtype.element_ty == gl.float16:  # This leaves room for gates up to 256.
@@ -164,15 +151,15 @@ def hopper_pair_kernel(
         commit_group()
         until_end = summed(flipped(before), parts)
         k = read_unit(keys.index(n), k_factors, NORMALISE)
-        write_edge(KS, (k * to_half if BD else k) * gl.exp2(until_end), slot, first, KP)
+        write_work(KS, (k * to_half if BD else k) * gl.exp2(until_end), slot, first, KP)
         since_start, q = gl.exp2(summed(up_to, parts)), read_unit(queries.index(n), q_factors, NORMALISE) * scale
         gl.store(notes + NOTE_FADE + first + s + 0 * t, since_start, t == CHUNK - 1)
         diagonal += gl.sum(q * k, 1)
-        write_edge(QS, q * since_start, slot, first, KP)
+        write_work(QS, q * since_start, slot, first, KP)
         await_copies(1)
         if BD:
             b = by_row(betas, layout) if BD == 1 else gates.load(layout).to(gl.float32)
-            write_edge(ES, k * b * since_start * -es_to_half, slot, first, KP)
+            write_work(ES, k * b * since_start * -es_to_half, slot, first, KP)
 
         level = gl.to_tensor(-1 if P is None else TOP_LEVEL)
         while tl.condition(level >= 0, disable_licm=True):
@@ -196,6 +183,6 @@ def hopper_pair_kernel(
             barrier()
     await_copies(0)
     if P is not None:
-        write_pairs(P, gl.where(s < t, p, gl.where(s == t, diagonal[:, None], 0.0)), slot)
+        write_work(P, gl.where(s < t, p, gl.where(s == t, diagonal[:, None], 0.0)), slot)
         if BD:
             write_inverse(T, gl.where(s < t, a, 0.0), slot, PARTS)

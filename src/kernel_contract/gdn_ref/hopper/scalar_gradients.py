@@ -21,7 +21,6 @@ from kernel_contract.gdn_ref.hopper.shared import (
     fetch_tokens,
     fetch_work,
     flipped,
-    in_rows,
     line_layout,
     memory_layout,
     new_notes,
@@ -32,6 +31,7 @@ from kernel_contract.gdn_ref.hopper.shared import (
     product_layout,
     publish,
     start_product,
+    write_result,
     write_tokens,
 )
 from kernel_contract.gdn_ref.tiles import (
@@ -92,8 +92,7 @@ def write_unit_gradient(DX, dx, tile, factors, chunk, KD: gl.constexpr, NORMALIS
     if NORMALISE:
         y = tile.load(layout).to(gl.float32) * by_row(factors, layout)
         dx -= y * gl.sum(y * dx, 1)[:, None]
-    tile.store(dx.to(gl.bfloat16))
-    write_tokens(DX, in_rows(tile), chunk, 0, KD)
+    write_result(DX, dx, tile, chunk, 0, KD)
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "slots"])

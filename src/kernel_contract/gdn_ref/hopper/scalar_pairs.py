@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from kernel_contract.gdn_ref.hopper.decay import (
     in_powers_of_two,
 )
-from kernel_contract.gdn_ref.hopper.inverse import write_inverse, write_pairs
+from kernel_contract.gdn_ref.hopper.inverse import write_inverse
 from kernel_contract.gdn_ref.hopper.shared import (
     at_stage,
     await_copies,
@@ -27,6 +27,7 @@ from kernel_contract.gdn_ref.hopper.shared import (
     read_steps,
     start_product,
     write_note,
+    write_work,
 )
 from kernel_contract.gdn_ref.tiles import (
     CHUNK,
@@ -106,5 +107,5 @@ def hopper_scalar_pair_kernel(
     write_note(notes + NOTE_ES_FACTOR, -beta * k_factor * gl.exp2(total))
     write_note(notes + NOTE_KS_FACTOR, k_factor * gl.exp2(whole - total))
     t, s = places(CHUNK, layout)
-    write_pairs(P, gl.where(s <= t, p * scale * weights, 0.0), slot)
+    write_work(P, gl.where(s <= t, p * scale * weights, 0.0), slot)
     write_inverse(T, gl.where(s < t, a * by_row(betas, layout) * weights, 0.0), slot)

@@ -77,9 +77,8 @@ def at_stage(rings, stage):
 @gluon.jit
 def places(WIDTH: gl.constexpr, layout: gl.constexpr):
     """Each element's row and column."""
-    return gl.arange(0, CHUNK, gl.SliceLayout(1, layout))[:, None], gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[
-        None, :
-    ]
+    rows = gl.arange(0, CHUNK, gl.SliceLayout(1, layout))[:, None]
+    return rows, gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
 
 
 @gluon.jit
@@ -146,8 +145,19 @@ def in_rows(tile):
 
 
 @gluon.jit
-def write_work(X, tile, slot, row=0, column=0, HEIGHT: gl.constexpr = CHUNK, WIDTH: gl.constexpr = CHUNK):
-    gl.store(work_places(X, slot, row, column, tile.shape[1], HEIGHT, WIDTH), in_rows(tile))
+def write_work(X, values, slot, column=0, WIDTH: gl.constexpr = CHUNK):
+    tile = new_tile(X.dtype.element_ty)
+    tile.store(values.to(X.dtype.element_ty))
+    gl.store(work_places(X, slot, 0, column, TILE, CHUNK, WIDTH), in_rows(tile))
+
+
+@gluon.jit
+def write_result(X, values, tile, chunk, first, KD: gl.constexpr):
+    if X.dtype.element_ty == gl.bfloat16:
+        tile.store(values.to(gl.bfloat16))
+        write_tokens(X, in_rows(tile), chunk, first, KD)
+    else:
+        write_tokens(X, values, chunk, first, KD)
 
 
 @gluon.jit
@@ -194,9 +204,7 @@ def start_product(a, b, total=None):
 
 
 @gluon.jit
-def product(a, b, total=None):
+def product(a, b):
     """Awaited at once. Two fp32 tiles are cut to TF32."""
     width: gl.constexpr = b.shape[1]
-    return gl.convert_layout(
-        warpgroup_mma_wait(0, (start_product(a, b, total),)), product_layout(width, gl.num_warps())
-    )
+    return gl.convert_layout(warpgroup_mma_wait(0, (start_product(a, b),)), product_layout(width, gl.num_warps()))
