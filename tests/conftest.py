@@ -14,6 +14,14 @@ from kernel_contract.verifier import public
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
+def pytest_collection_modifyitems(config, items):
+    """A test that hangs fails by name, and the others still run."""
+    if config.pluginmanager.hasplugin("timeout") and not torch.cuda.is_available():
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.timeout(300))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+
+import interpreted_operations
 import pytest
 from sources import RELU, RIGHT, elementwise, inline_cuda, per_row, problem
 
@@ -32,6 +36,12 @@ IDIOMS = {
         elementwise("tl.where(ZERO > x, 0.0, (ZERO + x).to(x.dtype))", top="ZERO = tl.constexpr(0.0)"),
     ),
     "a scalar in a mask": (RELU, elementwise(mask="(n * 1.0 > 0) & (i < n)")),
+    "a loop with a hint": (
+        RELU,
+        RIGHT.replace(
+            "    tl.store", "    while tl.condition(n < 0, disable_licm=True):\n        x += 1\n    tl.store"
+        ),
+    ),
     "libdevice": (problem("x.tanh()"), elementwise("tanh(x)", top="from triton.language.extra.libdevice import tanh")),
     "custom reduction": (
         problem("x.amax(1)"),
@@ -58,6 +68,16 @@ def test_gpu_idioms_pass(judge, name):
 
 def test_the_interpreter_passes_its_self_test(cpu_verifier):
     assert cpu_verifier.desk.run(Doctor()).interpreter == "ok"
+
+
+def test_interpreted_operations_give_the_values_of_compiled_ones():
+    done = subprocess.run([sys.executable, interpreted_operations.__file__], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.gpu
+def test_compiled_operations_give_those_values():
+    interpreted_operations.check("cuda")
 
 
 def test_code_that_only_the_interpreter_accepts_is_an_error(judge):

@@ -68,6 +68,11 @@ def _clamp(builder: Any, value: Any, low: Any, high: Any, nan_policy: Any) -> An
     return builder.binary_op(builder.binary_op(value, low, at_least), high, at_most)
 
 
+def _fused(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    """The product is not rounded, unless it is of fp64 numbers."""
+    return encode(x.data.astype(np.float64) * y.data + z.data, z.dtype.scalar)
+
+
 def _tf32(values: np.ndarray) -> np.ndarray:
     """Tensor cores ignore the low 13 bits of an fp32 operand."""
     return np.where(np.isnan(values), values, (values.view(np.uint32) & 0xFFFFE000).view(np.float32))
@@ -108,6 +113,7 @@ def install() -> None:
         kind = np.promote_types(total.data.dtype, np.float32) if total.dtype.scalar.is_floating() else total.data.dtype
         return encode(a.astype(kind) @ b.astype(kind) + decode(total), total.dtype.scalar)
 
+    builder.create_fma = _fused
     for name in ("binary_op", "unary_op", "create_fma"):
         setattr(builder, name, _in_fp32(getattr(builder, name)))
     builder.cast_impl, builder.create_fp_to_fp, builder.create_dot = repaired_cast, repaired_narrow, repaired_dot

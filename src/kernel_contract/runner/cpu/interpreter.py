@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from kernel_contract.core.errors import describe
 from kernel_contract.core.tensors import leaves
 from kernel_contract.core.verdict import KernelUsage
-from kernel_contract.runner.cpu import arithmetic, compiler, libdevice, reductions, syntax
+from kernel_contract.runner.cpu import arithmetic, compiler, integers, libdevice, reductions, syntax
 from kernel_contract.runner.cpu.memory import Bounds, IllegalAccess
 from kernel_contract.runner.launches import CannotRun, Launches, TooManyPrograms
 
@@ -59,6 +59,7 @@ def _namespace(function: Any) -> dict[str, Any]:
 def install(launches: Launches, is_own: Callable[[Any], bool] = bool, *, compile_too: bool = True) -> None:
     compiler.install()
     arithmetic.install()
+    integers.install()
     reductions.install()
     syntax.install()
     bounds = Bounds(launches)

@@ -70,5 +70,6 @@ def _giving_tensors(method: str) -> Callable[[Any, Any], Any]:
 def install() -> None:
     for name in (*_ARITHMETIC, *_COMPARISONS):
         setattr(tl.constexpr, f"__{name}__", _giving_tensors(f"__{name}__"))
+    tl.condition.__bool__ = lambda hinted: bool(hinted.condition)
     rest = stock.FunctionRewriter.ast_transformer
     stock.FunctionRewriter.ast_transformer = SimpleNamespace(visit=lambda tree: rest.visit(_Logic().visit(tree)))
