@@ -38,9 +38,7 @@ IDIOMS = {
     "a scalar in a mask": (RELU, elementwise(mask="(n * 1.0 > 0) & (i < n)")),
     "a loop with a hint": (
         RELU,
-        RIGHT.replace(
-            "    tl.store", "    while tl.condition(n < 0, disable_licm=True):\n        x += 1\n    tl.store"
-        ),
+        RIGHT.replace("    tl.store", "    while tl.condition(tl.min(i) < 0):\n        i += 1\n    tl.store"),
     ),
     "libdevice": (problem("x.tanh()"), elementwise("tanh(x)", top="from triton.language.extra.libdevice import tanh")),
     "custom reduction": (
