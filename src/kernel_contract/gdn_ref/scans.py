@@ -16,6 +16,7 @@ import triton.language as tl
 from kernel_contract.gdn_ref.tiles import (
     CHUNK,
     NOTE_BETA,
+    NOTE_ES_UNIT,
     NOTE_FADE,
     NOTE_KS_UNIT,
     dot,
@@ -47,6 +48,16 @@ def dot_in_parts(x, tile, total, EXACT: tl.constexpr):
     if EXACT and tile.dtype == tl.bfloat16:
         total = dot((x - high.to(tl.float32)).to(tl.bfloat16), tile, total)
     return dot(high, tile, total)
+
+
+@triton.jit
+def dot_erased(x, tile, total, NOTES, slot, EXACT: tl.constexpr):
+    """With a tile of ES, which hopper/ writes in fp16."""
+    if tile.dtype == tl.float16:
+        total += dot_keys(x, tile, load_note(NOTES, slot, NOTE_ES_UNIT, STRIP))
+    else:
+        total = dot_in_parts(x, tile, total, EXACT)
+    return total
 
 
 @triton.jit
@@ -178,7 +189,7 @@ def scan_kernel(
                     written = transposed(v, identity) * load_note(NOTES, slot, NOTE_BETA, CHUNK)[None, :]
                 else:
                     written = transposed(v, identity) * transposed(load_input(W, chunk, columns, WD), identity)
-                residual = dot_in_parts(state, tl.trans(load_tile(ES, slot, KP, DESCRIBED)), written, exact)
+                residual = dot_erased(state, tl.trans(load_tile(ES, slot, KP, DESCRIBED)), written, NOTES, slot, exact)
                 update = dot_in_parts(residual, tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), residual, exact)
             state *= fade[None, :]
             if OUT is not None:
@@ -205,7 +216,7 @@ def scan_kernel(
             dstate = dot(dout, load_tile(QS, slot, KP, DESCRIBED), dstate)
             if WD:
                 dr = dot_in_parts(dr, load_tile(T, slot, CHUNK, DESCRIBED), dr, exact)
-                dstate = dot_in_parts(dr, load_tile(ES, slot, KP, DESCRIBED), dstate, exact)
+                dstate = dot_erased(dr, load_tile(ES, slot, KP, DESCRIBED), dstate, NOTES, slot, exact)
             if DR is not None:
                 store_input(DR, tl.trans(dr.to(DR.dtype.element_ty)), chunk, columns, VD)
         store_state(DINITIAL, dstate, KD, KP, SD)

@@ -13,13 +13,8 @@ from kernel_contract.gdn_ref.scalar_launchers import ScalarLauncher
 
 
 class HopperLauncher(Launcher):
-    @property
-    def _scans_in_gluon(self) -> bool:
-        """A wider state would not fit in the registers."""
-        return self._erases and self._keys <= 128
-
     def _edges_and_pairs(self, pairs: Tensors) -> Tensors:
-        edges = self._new_edges(torch.float16 if self._scans_in_gluon else None)
+        edges = self._new_edges(torch.float16)
         hopper_pair_kernel[(self._slots,)](*self._key_side, self._keys, self._config.inverse_parts, *edges, *pairs)
         return edges
 
@@ -29,7 +24,7 @@ class HopperLauncher(Launcher):
     def _launch_scan(
         self, grid: tuple[int, ...], sizes: tuple[object, ...], tiles: Tensors, onward: Onward, reverse: Reverse
     ) -> None:
-        if not self._scans_in_gluon:
+        if not self._erases or self._keys > 128:  # A wider state would not fit in the registers.
             super()._launch_scan(grid, sizes, tiles, onward, reverse)
             return
         given = self._notes, *tiles[3:], *tiles[:3], self._x.w

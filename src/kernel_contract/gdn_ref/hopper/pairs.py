@@ -123,8 +123,7 @@ def hopper_pair_kernel(
     to_half, unit = fit_to_half(k_largest, 8)
     room = FULL_ROOM - gl.maximum(room_taken(q_largest * scale), room_taken(k_largest))
     write_note(notes + NOTE_KS_UNIT, unit)
-    es_to_half = 1.0
-    if BD and ES.dtype.element_ty == gl.float16:  # This leaves room for gates up to 256.
+    if BD:  # This leaves room for gates up to 256.
         es_to_half, es_unit = fit_to_half(k_largest * gl.exp2(gl.max(in_powers_of_two(first_step), 0)), 6)
         write_note(notes + NOTE_ES_UNIT, es_unit)
     write_note(notes + NOTE_ROOM, room)
