@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernel_contract.gdn_ref.hopper.shared import LOG2_E
 from kernel_contract.gdn_ref.scans import find_sequence
 from kernel_contract.gdn_ref.tiles import load_row
 
@@ -17,7 +18,7 @@ def over_keys(x, y):
     return gl.sum(total, 0)[None, :]
 
 
-@gluon.jit(do_not_specialize=["length", "heads"])
+@gluon.jit(do_not_specialize_on_alignment=["length"])  # A single token then compiles to no loop.
 def hopper_decode_kernel(
     Q,
     K,
@@ -29,7 +30,7 @@ def hopper_decode_kernel(
     FINAL,
     SEQUENCES,
     length,
-    heads,
+    heads: gl.constexpr,
     scale,
     KD: gl.constexpr,
     VD: gl.constexpr,
@@ -44,8 +45,9 @@ def hopper_decode_kernel(
     values = block * BV + gl.arange(0, BV, gl.SliceLayout(0, layout))[None, :]
     origin, bands, state = head.to(gl.int64) * (KD * VD), (), ()
     for first in gl.static_range(0, KD, _BAND):
-        keys = first + gl.arange(0, _BAND, gl.SliceLayout(1, layout))[:, None]
+        keys = first + gl.arange(0, _BAND, gl.SliceLayout(1, layout))
         bands += (keys,)
+        keys = keys[:, None]
         if INITIAL is None:
             state += (gl.zeros((_BAND, BV), gl.float32, layout),)
         else:
@@ -54,16 +56,17 @@ def hopper_decode_kernel(
             )
     row, count, _ = find_sequence(head, SEQUENCES, length, heads)
     for _step in range(count):
-        q = [load_row(Q, row // GROUP, each, KD) for each in bands]
-        k = [load_row(K, row // GROUP, each, KD) for each in bands]
-        g = [gl.load(G + row).to(gl.float32) if GD == 1 else load_row(G, row, each, GD) for each in bands]
+        # The second axis comes after each load, which would otherwise take one element at a time.
+        q = [load_row(Q, row // GROUP, each, KD)[:, None] for each in bands]
+        k = [load_row(K, row // GROUP, each, KD)[:, None] for each in bands]
+        g = [gl.load(G + row).to(gl.float32) if GD == 1 else load_row(G, row, each, GD)[:, None] for each in bands]
         v, beta = load_row(V, row, values, VD), gl.load(BETA + row).to(gl.float32)
         q_factor, k_factor = scale, 1.0
         if NORMALISE:
             q_factor, k_factor = scale * gl.rsqrt(over_keys(q, q) + 1e-6), gl.rsqrt(over_keys(k, k) + 1e-6)
         faded, written = (), ()
         for n in gl.static_range(len(bands)):
-            faded += (state[n] * gl.exp(g[n]),)
+            faded += (state[n] * gl.exp2(g[n] * LOG2_E),)
         update = (v - over_keys(faded, k) * k_factor) * (beta * k_factor)
         for n in gl.static_range(len(bands)):
             written += (faded[n] + k[n] * update,)
@@ -71,4 +74,5 @@ def hopper_decode_kernel(
         state, row = written, row + heads
     if FINAL is not None:
         for n in gl.static_range(len(bands)):
-            gl.store(FINAL + origin + (bands[n] * VD + values), state[n], (bands[n] < KD) & (values < VD))
+            keys = bands[n][:, None]
+            gl.store(FINAL + origin + (keys * VD + values), state[n], (keys < KD) & (values < VD))
