@@ -42,6 +42,14 @@ def test_the_gluon_kernels_at_their_edges():
     assert "pass" in script(Path(__file__).with_name("gdn_in_gluon.py"))
 
 
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_roundings_do_not_add_up_in_the_scan_of_wide_keys():
+    case = "Case('kda', shape=(1, 2048, 2, 136, 136), decay='none', normalise=True, most_beta=2)"
+    found = script("-c", f"from accuracy import *; without_gpu.interpret(); print(*errors({case}, 'cpu')[0].values())")
+    assert max(map(float, found.split())) < LIMITS["bfloat16"]
+
+
 @pytest.mark.gpu
 def test_the_compiled_gluon_kernels_at_their_edges():
     gdn_in_gluon.check("cuda")
