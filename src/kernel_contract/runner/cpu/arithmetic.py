@@ -31,6 +31,10 @@ def encode(values: np.ndarray, dtype: Any) -> Any:
     return Handle(np.where(np.isnan(values), 0x7FFF, nearest_even).astype(np.uint16), dtype)
 
 
+def scalar(value: float, dtype: Any) -> Any:
+    return tl.tensor(encode(np.array([value]), dtype), dtype)
+
+
 @_disable_current_modes()
 def _from_any(handle: Any) -> np.ndarray:
     if kind := _FP8.get(handle.dtype.scalar.name):

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import _allocation
 from triton.runtime import interpreter as stock
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, mangle_type
 
 from kernel_contract.core.errors import describe
 from kernel_contract.core.tensors import leaves
 from kernel_contract.core.verdict import KernelUsage
-from kernel_contract.runner.cpu import arithmetic, compiler, integers, libdevice, reductions, syntax
+from kernel_contract.runner.cpu import arithmetic, atomics, compiler, integers, libdevice, reductions, syntax
 from kernel_contract.runner.cpu.memory import Bounds, IllegalAccess
 from kernel_contract.runner.launches import CannotRun, Launches, TooManyPrograms
 
@@ -30,10 +31,12 @@ def _rewritten(function: Callable[..., Any]) -> Any:
     return stock.FunctionRewriter(function).rewrite_ast()
 
 
-def _argument(value: Any) -> Any:
-    if isinstance(value, bool | float):
-        data, kind = (np.bool_, tl.int1) if isinstance(value, bool) else (np.float32, tl.float32)
-        return tl.tensor(stock.TensorHandle(np.array([value], dtype=data), kind), kind)
+def _argument(value: Any, kind: Any) -> Any:
+    """`kind` is its type in the compiled kernel, where an annotation holds and the integer 1 is a constant."""
+    if kind == "constexpr":
+        return value
+    if isinstance(value, int | float):
+        return arithmetic.scalar(value, tl.str_to_ty(kind or mangle_type(value), None))
     return stock._implicit_cvt(value)
 
 
@@ -59,6 +62,7 @@ def _namespace(function: Any) -> dict[str, Any]:
 def install(launches: Launches, is_own: Callable[[Any], bool] = bool, *, compile_too: bool = True) -> None:
     compiler.install()
     arithmetic.install()
+    atomics.install()
     integers.install()
     reductions.install()
     syntax.install()
@@ -76,6 +80,12 @@ def install(launches: Launches, is_own: Callable[[Any], bool] = bool, *, compile
         sizes = [*map(int, grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1][:3]
         if any(size > most for size, most in zip(sizes, _MAX_GRID, strict=True)):
             raise RuntimeError(f"the grid {tuple(sizes)} is above CUDA's limits of {_MAX_GRID}")
+        if (
+            kernel
+            and kernel.metadata.global_scratch_size
+            and isinstance(allocate := _allocation._allocator.get(), _allocation.NullAllocator)
+        ):
+            allocate(0, 0, 0)  # It raises what a GPU's launcher would.
         launches.count += (own := is_own(function))
         launches.kernels[usage] = None
         launches.programs = max(launches.programs, math.prod(sizes))
@@ -90,7 +100,7 @@ def install(launches: Launches, is_own: Callable[[Any], bool] = bool, *, compile
             # A program that spins on an earlier one needs them in order.
             reverse = launches.reverse and "while " not in function.src
             with launches.witnessed("", tensors) if own else nullcontext():
-                _interpret(function, bound.arguments, sizes, reverse=reverse)
+                _interpret(function, kernel, bound.arguments, sizes, reverse=reverse)
         return kernel
 
     JITFunction.run = run
@@ -108,15 +118,19 @@ class _Method(JITFunction):
         return lambda *args, **kwargs: self(tensor, *args, **kwargs)
 
 
-def _interpret(function: Any, arguments: dict[str, Any], sizes: list[int], *, reverse: bool) -> None:
+def _interpret(function: Any, kernel: Any, arguments: dict[str, Any], sizes: list[int], *, reverse: bool) -> None:
     # It patches the language modules that it finds among a function's globals.
     scope = stock._patch_lang(SimpleNamespace(__globals__={"core": tl.core, "tl": tl}))
     try:
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", syntax.loop)
         libdevice.patch(scope)
-        constants = {parameter.name for parameter in function.params if parameter.is_constexpr}
-        values = {name: value if name in constants else _argument(value) for name, value in arguments.items()}
+        kinds = (
+            kernel.src.signature
+            if kernel
+            else {each.name: "constexpr" for each in function.params if each.is_constexpr}
+        )
+        values = {name: _argument(value, kinds.get(name)) for name, value in arguments.items()}
         stock.interpreter_builder.set_grid_dim(*sizes)
         order = [range(size)[:: -1 if reverse else 1] for size in reversed(sizes)]
         with np.errstate(all="ignore"):

@@ -14,6 +14,7 @@ from triton.runtime import interpreter as stock
 
 from kernel_contract.runner.cpu.arithmetic import decode, encode
 
+_LOOPS = tl.range, tl.static_range
 _SAME_NAME = (
     "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod "
     "hypot isinf isnan lgamma log log10 log1p log2 pow rsqrt signbit sin sinh sqrt tan tanh trunc"
@@ -71,6 +72,8 @@ def resolve(value: Any) -> Any:
     """Serve names that a kernel's module imported directly, as in `from libdevice import tanh`."""
     if getattr(value, "__module__", None) in (generic.__name__, cuda.__name__):
         return _INTERPRETED.get(value.__name__, value)
-    if callable(value) and getattr(value, tl.core.TRITON_BUILTIN, False) is True:
+    if any(value is loop for loop in _LOOPS) or (
+        callable(value) and getattr(value, tl.core.TRITON_BUILTIN, False) is True
+    ):
         return getattr(tl, value.__name__, value)
     return value

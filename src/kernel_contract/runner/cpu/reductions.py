@@ -9,6 +9,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
+from kernel_contract.runner.cpu.syntax import BranchOnBlock
+
 _SHORTCUTS = {"_sum_combine": np.add, "_elementwise_max": np.fmax, "_elementwise_min": np.fmin}
 
 
@@ -20,19 +22,18 @@ def _tensor(data: np.ndarray, dtype: Any) -> Any:
 
 def _combine(function: Any, left: list[np.ndarray], right: list[np.ndarray], dtypes: list[Any]) -> list[np.ndarray]:
     """A combine function is written for scalars. One that branches on them is called element by element."""
-    if left[0].size > 1 and _branches(function):
+    try:
+        result = function(*map(_tensor, left, dtypes), *map(_tensor, right, dtypes))
+    except BranchOnBlock:
+        if left[0].size == 1:
+            raise
         pairs = [
             _combine(function, [x[at].reshape(1) for x in left], [x[at].reshape(1) for x in right], dtypes)
             for at in np.ndindex(left[0].shape)
         ]
         return [np.concatenate(column).reshape(left[0].shape) for column in zip(*pairs, strict=True)]
-    result = function(*map(_tensor, left, dtypes), *map(_tensor, right, dtypes))
     parts = result if isinstance(result, tuple | tl.tuple) else (result,)
     return [np.broadcast_to(part.handle.data, left[0].shape) for part in parts]
-
-
-def _branches(function: Any) -> bool:
-    return not function.module.startswith("triton.") and "if " in function.src
 
 
 def _reduce(operation: Any, inputs: Any) -> list[Any]:
