@@ -116,13 +116,14 @@ def larger(a, b):
 
 
 @triton.jit
-def through_a_helper(a, b):
+def _test(a, b):
+    """A common name, which must clash with none of ours."""
     return larger(a, b)
 
 
 @triton.jit
 def running_maximum(x):
-    return tl.associative_scan(x, 0, through_a_helper)
+    return tl.associative_scan(x, 0, _test)
 
 
 CASES = [

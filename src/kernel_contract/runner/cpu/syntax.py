@@ -72,16 +72,17 @@ def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
     return reduce(lambda a, b: a.logical_and(b) if is_and else a.logical_or(b), tensors) if tensors else value
 
 
+# No kernel can shadow a name in brackets.
 BUILTINS = {
     "range": loop,
     "min": _extreme(min, "minimum"),
     "max": _extreme(max, "maximum"),
-    "_assigned": _assigned,
-    "_conditional": _conditional,
-    "_test": _test,
-    "_unwrapped": getattr,
-    "_logical": _logical,
-    "_logical_not": lambda value: value.__not__() if isinstance(value, tl.tensor) else not value,
+    "<assigned>": _assigned,
+    "<conditional>": _conditional,
+    "<test>": _test,
+    "<unwrapped>": getattr,
+    "<logical>": _logical,
+    "<logical_not>": lambda value: value.__not__() if isinstance(value, tl.tensor) else not value,
 }
 
 
@@ -100,36 +101,36 @@ class _AsCompiled(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
         if not any(isinstance(each, ast.Name) and each.id in self._declared for each in ast.walk(node.targets[0])):
-            node.value = _call("_assigned", node.value)
+            node.value = _call("<assigned>", node.value)
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         if node.value is None:
             self._declared.add(ast.unparse(node.target))
         else:
-            node.value = _call("_assigned", self.visit(node.value), node.annotation)
+            node.value = _call("<assigned>", self.visit(node.value), node.annotation)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         """The interpreter holds constants and tuples as plain Python values, which have no `value` or `values`."""
         if node.attr in ("value", "values") and isinstance(node.value, ast.Name) and isinstance(node.ctx, ast.Load):
-            return _call("_unwrapped", node.value, ast.Constant(node.attr), node.value)
+            return _call("<unwrapped>", node.value, ast.Constant(node.attr), node.value)
         return self.generic_visit(node)
 
     def visit_If(self, node: ast.If) -> ast.AST:
-        node.test = _call("_test", node.test)
+        node.test = _call("<test>", node.test)
         return self.generic_visit(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        return _call("_conditional", self.visit(node.test), self._deferred(node.body), self._deferred(node.orelse))
+        return _call("<conditional>", self.visit(node.test), self._deferred(node.body), self._deferred(node.orelse))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        return _call("_logical", ast.Constant(isinstance(node.op, ast.And)), *map(self._deferred, node.values))
+        return _call("<logical>", ast.Constant(isinstance(node.op, ast.And)), *map(self._deferred, node.values))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if not isinstance(node.op, ast.Not):
             return self.generic_visit(node)
-        return _call("_logical_not", self.visit(node.operand))
+        return _call("<logical_not>", self.visit(node.operand))
 
 
 def _giving_tensors(method: str) -> Callable[[Any, Any], Any]:
