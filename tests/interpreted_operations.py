@@ -99,6 +99,11 @@ def numbers_become_tensors(x):
 
 
 @triton.jit
+def shape_after_a_list(x):
+    return tl.reshape(tl.reshape(x, [1] + x.shape), x.shape)  # noqa: RUF005
+
+
+@triton.jit
 def to_int32(x):
     return x.to(tl.int32)
 
@@ -131,6 +136,7 @@ CASES = [
     (steps_down, torch.int32, [0, 3], [6, 9]),
     (imported_loop, torch.int32, [0, 1], [3, 4]),
     (numbers_become_tensors, torch.int32, [1], [-3 - 23 - 233 - 2334]),
+    (shape_after_a_list, torch.int32, [0, 1], [0, 1]),
     (to_int32, torch.float64, [3e9, -3e9, torch.inf, -1.5], [2**31 - 1, -(2**31), 2**31 - 1, -1]),
     (to_uint32, torch.float64, [3e9, 5e9, -300, 1.5], [3e9, 2**32 - 1, 0, 1]),
     (running_maximum, torch.float32, [-3, 1, 0, 2], [-3, 1, 1, 2]),

@@ -65,14 +65,14 @@ def decode(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     out = torch.empty_like(x.v)
     final = out.new_empty(geometry.state_shape, dtype=torch.float32) if output_final_state else None
-    kernel, room = decode_kernel, {}
+    kernel, limits = decode_kernel, {}
     if runs_gluon(out.device):  # Left to itself, ptxas saves registers by putting loads off until after the sums.
-        kernel, room = hopper_decode_kernel, {"maxnreg": 128 if geometry.key_size <= 128 else 255}
+        kernel, limits = hopper_decode_kernel, {"maxnreg": 128 if geometry.key_size <= 128 else 255}
     kernel[(geometry.sequences * geometry.heads * -(-geometry.value_size // _COLUMNS),)](
         *(x.q, x.k, x.v, x.g, x.b, x.initial_state, out, final),
         *(geometry.sequence_table, geometry.length, geometry.heads, scale, geometry.key_size, geometry.value_size),
         *(width_of(x.g), normalise, geometry.group, geometry.padded_keys, _COLUMNS),
         num_warps=2,
-        **room,
+        **limits,
     )
     return out, final

@@ -74,7 +74,7 @@ def _clamp(builder: Any, value: Any, low: Any, high: Any, nan_policy: Any) -> An
 
 def _fused(builder: Any, x: Any, y: Any, z: Any) -> Any:
     """The product is not rounded, unless it is of fp64 numbers."""
-    return encode(x.data.astype(np.float64) * y.data + z.data, z.dtype.scalar)
+    return encode(decode(x).astype(np.float64) * decode(y) + decode(z), z.dtype.scalar)
 
 
 def _tf32(values: np.ndarray) -> np.ndarray:
@@ -118,7 +118,7 @@ def install() -> None:
         return encode(a.astype(kind) @ b.astype(kind) + decode(total), total.dtype.scalar)
 
     builder.create_fma = _fused
-    for name in ("binary_op", "unary_op", "create_fma"):
+    for name in ("binary_op", "unary_op"):
         setattr(builder, name, _in_fp32(getattr(builder, name)))
     builder.cast_impl, builder.create_fp_to_fp, builder.create_dot = repaired_cast, repaired_narrow, repaired_dot
     builder.create_maxnumf, builder.create_minnumf, builder.create_clampf = _binary(np.fmax), _binary(np.fmin), _clamp

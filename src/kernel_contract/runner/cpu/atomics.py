@@ -7,7 +7,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter as stock
 
-Handle = stock.TensorHandle
+from kernel_contract.runner.cpu.arithmetic import Handle
 
 
 def _add_in_turns(it: Any, pointers: Any, values: Any, mask: Any) -> Any:

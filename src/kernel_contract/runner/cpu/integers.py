@@ -6,9 +6,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from kernel_contract.runner.cpu.arithmetic import decode
-
-Handle = stock.TensorHandle
+from kernel_contract.runner.cpu.arithmetic import Handle, decode
 
 
 def _wrapping(operation: np.ufunc) -> Any:
@@ -19,7 +17,7 @@ def _wrapping(operation: np.ufunc) -> Any:
 def _high_half(it: Any, left: Any, right: Any) -> Any:
     """Of the product of the operands' bits, read as unsigned."""
     size = left.data.itemsize
-    a, b = (x.data.view(f"u{size}").astype(object) for x in (left, right))
+    a, b = (x.data.view(f"u{size}").astype(np.uint64 if size < 8 else object) for x in (left, right))
     return Handle((a * b >> 8 * size).astype(f"u{size}").view(left.data.dtype), left.dtype.scalar)
 
 

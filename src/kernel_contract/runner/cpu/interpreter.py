@@ -40,6 +40,18 @@ def _argument(value: Any, kind: Any) -> Any:
     return stock._implicit_cvt(value)
 
 
+def _kinds(function: Any, kernel: Any) -> dict[str, Any]:
+    """Of the arguments. With no compiled kernel, only the declared constants are known."""
+    if kernel:
+        return dict(kernel.src.signature)
+    return {each.name: "constexpr" for each in function.params if each.is_constexpr}
+
+
+def _require_allocator() -> None:
+    if isinstance(allocate := _allocation._allocator.get(), _allocation.NullAllocator):
+        allocate(0, 0, 0)  # It raises what a GPU's launcher would.
+
+
 def _call_helper(function: Any, *args: Any, **kwargs: Any) -> Any:
     code = _rewritten(function.fn).__code__
     interpreted = FunctionType(code, _namespace(function), None, function.fn.__defaults__)
@@ -80,12 +92,8 @@ def install(launches: Launches, is_own: Callable[[Any], bool] = bool, *, compile
         sizes = [*map(int, grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1][:3]
         if any(size > most for size, most in zip(sizes, _MAX_GRID, strict=True)):
             raise RuntimeError(f"the grid {tuple(sizes)} is above CUDA's limits of {_MAX_GRID}")
-        if (
-            kernel
-            and kernel.metadata.global_scratch_size
-            and isinstance(allocate := _allocation._allocator.get(), _allocation.NullAllocator)
-        ):
-            allocate(0, 0, 0)  # It raises what a GPU's launcher would.
+        if kernel and kernel.metadata.global_scratch_size:
+            _require_allocator()
         launches.count += (own := is_own(function))
         launches.kernels[usage] = None
         launches.programs = max(launches.programs, math.prod(sizes))
@@ -100,7 +108,7 @@ def install(launches: Launches, is_own: Callable[[Any], bool] = bool, *, compile
             # A program that spins on an earlier one needs them in order.
             reverse = launches.reverse and "while " not in function.src
             with launches.witnessed("", tensors) if own else nullcontext():
-                _interpret(function, kernel, bound.arguments, sizes, reverse=reverse)
+                _interpret(function, bound.arguments, _kinds(function, kernel), sizes, reverse=reverse)
         return kernel
 
     JITFunction.run = run
@@ -118,18 +126,15 @@ class _Method(JITFunction):
         return lambda *args, **kwargs: self(tensor, *args, **kwargs)
 
 
-def _interpret(function: Any, kernel: Any, arguments: dict[str, Any], sizes: list[int], *, reverse: bool) -> None:
+def _interpret(
+    function: Any, arguments: dict[str, Any], kinds: dict[str, Any], sizes: list[int], *, reverse: bool
+) -> None:
     # It patches the language modules that it finds among a function's globals.
     scope = stock._patch_lang(SimpleNamespace(__globals__={"core": tl.core, "tl": tl}))
     try:
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", syntax.loop)
         libdevice.patch(scope)
-        kinds = (
-            kernel.src.signature
-            if kernel
-            else {each.name: "constexpr" for each in function.params if each.is_constexpr}
-        )
         values = {name: _argument(value, kinds.get(name)) for name, value in arguments.items()}
         stock.interpreter_builder.set_grid_dim(*sizes)
         order = [range(size)[:: -1 if reverse else 1] for size in reversed(sizes)]

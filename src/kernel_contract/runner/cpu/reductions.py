@@ -25,8 +25,6 @@ def _combine(function: Any, left: list[np.ndarray], right: list[np.ndarray], dty
     try:
         result = function(*map(_tensor, left, dtypes), *map(_tensor, right, dtypes))
     except BranchOnBlock:
-        if left[0].size == 1:
-            raise
         pairs = [
             _combine(function, [x[at].reshape(1) for x in left], [x[at].reshape(1) for x in right], dtypes)
             for at in np.ndindex(left[0].shape)

@@ -143,6 +143,7 @@ def install() -> None:
     for name in (*_ARITHMETIC, *_COMPARISONS):
         setattr(tl.constexpr, f"__{name}__", _giving_tensors(f"__{name}__"))
     tl.condition.__bool__ = lambda hinted: bool(hinted.condition)
-    tl.tuple.__radd__ = lambda right, left: tl.tuple([*left, *right])
+    tl.tuple.__radd__ = lambda right, left: tl.tuple([*left, *right])  # As in `[2] + x.shape`.
     rest = stock.FunctionRewriter.ast_transformer
+    rest.visit_Assign = rest.generic_visit  # Ours takes its place.
     stock.FunctionRewriter.ast_transformer = SimpleNamespace(visit=lambda tree: rest.visit(_AsCompiled().visit(tree)))
