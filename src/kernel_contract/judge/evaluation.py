@@ -172,15 +172,13 @@ class Evaluation:
         self._credit(own_work.of_right_answer(self._observer, self._oracle, counted))
 
     def probe_at_full_size(self) -> None:
-        """Ahead of the gates' other probes, which need far less memory. They find these results waiting."""
+        """Ahead of the gates' other probes, which need far less memory."""
         plan = self.plan
         if self._task.on_gpu:
             self._profile = self._observer.experiment(self._own_call.probe, "profile").conduct
         if not (self._room.scarce and self._thorough) or plan.battery == plan.full or plan.battery != self._task.modest:
             return self.run_gates()
-        for probe in self._gating.fixed_probes(plan):
-            if probe.shape in (plan.full, *plan.declared, *plan.vast):
-                self._observer.observe(probe)
+        self._gating.run_ahead(plan, (plan.full, *plan.declared, *plan.vast))
 
     def run_gates(self) -> None:
         self._gating.run(self.plan, thorough=self._thorough)

@@ -85,8 +85,7 @@ class Judge:
         self.device = choose_device(settings.device, settings.gpu)
         self.on_gpu = self.device.type == "cuda"
         gpu = torch.cuda.get_device_properties(self.device) if self.on_gpu else None
-        if not gpu:
-            torch.set_num_threads(1)  # Probes are small, and cores are better spent on more judges.
+        torch.set_num_threads(1)  # Probes are small, and cores are better spent on more judges.
         versions = {
             "kernel_contract": kernel_contract.__version__,
             "python": platform.python_version(),
@@ -98,7 +97,9 @@ class Judge:
         self._machine = Machine(device=self.device.type, hardware=hardware, versions=versions)
         self._memory = memory = Memory(self.device, settings.judges)
         self._lease = Lease(str(gpu.uuid) if gpu else None, self._while_waiting, memory.total, memory.resting)
-        self._runners = Runners(server, on_gpu=self.on_gpu, strict=settings.require_confinement)
+        self._runners = Runners(
+            server, on_gpu=self.on_gpu, strict=settings.require_confinement, in_a_pool=settings.judges > 1
+        )
         uuids = [card.uuid for card in cards()] if gpu else []
         place = uuids.index(str(gpu.uuid)) if gpu and str(gpu.uuid) in uuids else settings.gpu
         self._cores = Cores(place, len(uuids))
@@ -331,6 +332,7 @@ class Judge:
             candidate = replace(candidate, source=f"{candidate.source}\n\n{outputs}\n")
 
         def attempt(room: Room) -> Result:
+            self._runners.prepare(oracle.task.libraries)
             with closing(Session(candidate, oracle, self._runners, self._lease, self._settings)) as session:
                 return work(session, room)
 

@@ -22,7 +22,7 @@ from kernel_contract.numerics.precision import MULTIPLE, Precision
 from kernel_contract.tasks.task import Task, summarise
 from kernel_contract.tasks.weights import Weights
 
-_MAX_CACHED_CASE_BYTES = 512 << 20
+_MAX_CACHED_CASE_BYTES, _LATEST_CASES = 512 << 20, 2
 
 
 class Dropped(Exception):
@@ -84,9 +84,15 @@ class Oracle:
         self.shortcuts.replays.clear()
 
     def shed(self, nbytes: int) -> int:
-        """Drop the cases that were used longest ago until `nbytes` are free. Gives what is still to be freed."""
+        """Drop cases until `nbytes` are free. Gives what is still to be freed.
+
+        The largest go first, apart from the latest. A small one takes about as long to make again, and rollouts ask in
+        the same order, so dropping the oldest would leave the next rollout none that it could use.
+        """
         while nbytes > 0 and self._cases:
-            freed = self._cases.pop(next(iter(self._cases))).nbytes
+            probes = list(self._cases)
+            largest = max(probes[:-_LATEST_CASES] or probes[:1], key=lambda probe: self._cases[probe].nbytes)
+            freed = self._cases.pop(largest).nbytes
             nbytes, self._case_bytes = nbytes - freed, self._case_bytes - freed
         return nbytes
 

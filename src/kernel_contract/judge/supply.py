@@ -16,10 +16,11 @@ from kernel_contract.sandbox.scratch import remove
 
 
 class Runners:
-    def __init__(self, server: ForkServer, *, on_gpu: bool, strict: bool) -> None:
+    def __init__(self, server: ForkServer, *, on_gpu: bool, strict: bool, in_a_pool: bool = False) -> None:
         self._server, self._on_gpu, self._strict = server, on_gpu, strict
         self._spare: Runner | None = None
-        self._candidates = 0
+        self._warmed: frozenset[str] | None = None  # The libraries that the spare was told to load.
+        self._expects_more = in_a_pool
         self._headers = headers.folder_here()
         self._headers_tried = False
         with suppress(OSError):  # A runner may read only what was there when it started.
@@ -60,7 +61,7 @@ class Runners:
 
     def for_candidate(self, rehearsed_in: Path | None) -> Runner:
         """Its first runner, which gets the kernels that a rehearsal has compiled."""
-        runner, self._candidates = self.take(), self._candidates + 1
+        runner = self.take()
         if rehearsed_in:
             remove(runner.scratch / "triton")
             with suppress(OSError):
@@ -68,16 +69,18 @@ class Runners:
             remove(rehearsed_in)
             with suppress(OSError):
                 rehearsed_in.symlink_to(runner.scratch)  # Triton's cache lists its files by their full paths.
-        if self._candidates > 1:  # A judge that has had two will have more.
+        if self._expects_more:
             self.prepare()
+        self._expects_more = True  # A judge that has had two will have more.
         return runner
 
-    def prepare(self) -> None:
-        """Let the next candidate's runner open its context and load its libraries while other work goes on."""
+    def prepare(self, libraries: frozenset[str] = frozenset()) -> None:
+        """Let the next candidate's runner open its context and load these while other work goes on."""
         if self._spare is None:
-            self._spare = self.spawn(confined=True)
-            if self._on_gpu:
-                self._spare.send(protocol.WarmUp())
+            self._spare, self._warmed = self.spawn(confined=True), None
+        if self._on_gpu and (self._warmed is None or not libraries <= self._warmed):
+            self._warmed = libraries.union(self._warmed or ())
+            self._spare.send(protocol.WarmUp(libraries))
 
     def settle(self) -> None:
         """Wait until nothing of ours is using the GPU."""

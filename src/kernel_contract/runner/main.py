@@ -18,7 +18,7 @@ from triton.runtime.errors import OutOfResources
 from kernel_contract.core.errors import shorten
 from kernel_contract.core.observation import Conduct
 from kernel_contract.core.verdict import KernelUsage
-from kernel_contract.runner import precompile, sample_kernels, triton_gpu
+from kernel_contract.runner import compile_once, precompile, sample_kernels, triton_gpu
 from kernel_contract.runner.cpu.memory import IllegalAccess
 from kernel_contract.runner.failures import explain, of_the_system
 from kernel_contract.runner.host import Host
@@ -34,7 +34,7 @@ _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 def main(channel: socket.socket) -> None:
     triton_key()  # Hashes all of Triton; cached from here on.
     sample_kernels.keep_source()
-    triton_gpu.build_launchers_quickly()
+    compile_once.install()
     with suppress(Exception):  # A runner then tries for itself, and reports the cause.
         if os.environ["CUDA_VISIBLE_DEVICES"]:
             triton_gpu.load_driver()
@@ -103,7 +103,7 @@ def _handle(host: Host, request: protocol.Request, descriptors: list[int]) -> Re
         case protocol.Reserve():
             return host.reserve(request.nbytes)
         case protocol.WarmUp():
-            sample_kernels.warm_up(host.device)
+            sample_kernels.warm_up(host.device, request.libraries)
         case protocol.SelfTest():
             sample_kernels.check_interpreter(host.launches)
     return Reply()

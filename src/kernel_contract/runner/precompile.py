@@ -5,16 +5,12 @@ that it cannot follow only costs the runner that compilation.
 """
 
 import os
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 from unittest.mock import patch
 
 import torch
-from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import PTXASError
@@ -23,6 +19,7 @@ from triton.runtime.jit import JITFunction
 from kernel_contract.core.calls import Script, run_model
 from kernel_contract.core.held import Part
 from kernel_contract.core.layouts import lay_out
+from kernel_contract.runner.compilers import Compilers, alarm
 from kernel_contract.runner.cpu import compiler, fake_cuda
 from kernel_contract.runner.failures import explain
 from kernel_contract.runner.loading import import_candidate, is_candidates, store
@@ -37,12 +34,12 @@ def run(request: Precompile, scratch: Path) -> Reply:
     torch.compiler.set_stance("force_eager")
     compiler.install(request.capability)
     fake_cuda.install(is_candidates)
-    compilers = _Compilers(request.processes)
+    compilers = Compilers(request.processes)
 
     def attempt(rehearsal: Rehearsal) -> Failure | None:
         _choose_configs(rehearsal.config, request.winners)
         try:
-            with _alarm(_REHEARSAL_SECONDS):
+            with alarm(_REHEARSAL_SECONDS):
                 _rehearse(entry, rehearsal)
         except Exception as error:
             in_a_kernel = isinstance(error, CompilationError)
@@ -52,23 +49,13 @@ def run(request: Precompile, scratch: Path) -> Reply:
     if request.load:
         store(scratch, request.load.source, request.load.files)
     with fake_cuda.FakeCuda(is_candidates, "meta"):
-        with _alarm(_REHEARSAL_SECONDS):
+        with alarm(_REHEARSAL_SECONDS):
             entry = getattr(import_candidate(scratch), request.entry)
         failures = list(map(attempt, request.rehearsals))
         if not compilers.all_succeed():  # Once more, with each error raised where the candidate would meet it.
             compilers.most = 0
             failures = list(map(attempt, request.rehearsals[:1]))
     return Reply(failure=failures[0] if failures else None)
-
-
-@contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    """0 holds the clock."""
-    left = signal.setitimer(signal.ITIMER_REAL, seconds)[0]
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, left)
 
 
 def _rehearse(entry: Any, rehearsal: Rehearsal) -> None:
@@ -87,55 +74,6 @@ def _rehearse(entry: Any, rehearsal: Rehearsal) -> None:
     inputs, cotangents = lay_out(rehearsal.inputs, like, rehearsal.layouts)
     trained = tuple(Part(name, tuple(x.shape)) for name, x in model.named_parameters() if x.requires_grad)
     run_model(model, inputs, cotangents, Script(rehearsal.backward or "once", parameters=trained))
-
-
-class _Compilers:
-    """Each compilation gets a child, since threads would share one Python front end.
-
-    Triton launches nothing when its compile step gives no kernel.
-    """
-
-    def __init__(self, most: int) -> None:
-        self.most = most  # With 0, this process compiles.
-        self._seen: set[tuple[Any, Any]] = set()
-        self._running, self._failed = 0, False
-        compile_now = JITFunction._do_compile
-
-        def instead(function: Any, key: Any, *args: Any, **kwargs: Any) -> None:
-            with _alarm(0):
-                self._start(function, key, partial(compile_now, function, key, *args, **kwargs))
-
-        JITFunction._do_compile = instead
-
-    def _start(self, function: Any, key: Any, compile_now: Callable[[], Any]) -> None:
-        if not self.most:
-            compile_now()
-            function.device_caches.clear()  # The next call would launch it.
-        elif (function, key) not in self._seen:
-            self._seen.add((function, key))
-            function.cache_key  # noqa: B018 - hashed once here, and not in each child
-            self._wait(self.most - 1)
-            self._running += 1
-            if not os.fork():
-                self._in_child(compile_now)
-
-    @staticmethod
-    def _in_child(compile_now: Callable[[], Any]) -> NoReturn:
-        status = 1
-        try:
-            kernel, status = compile_now(), 0
-            CudaLauncher(kernel.src, kernel.metadata)  # Triton 3.6 builds one in C for each signature.
-        finally:
-            os._exit(status)
-
-    def _wait(self, until: int) -> None:
-        while self._running > until:
-            self._failed |= bool(os.wait()[1])
-            self._running -= 1
-
-    def all_succeed(self) -> bool:
-        self._wait(0)
-        return not self._failed
 
 
 def _choose_configs(config: int | None, winners: dict[str, int]) -> None:

@@ -41,11 +41,12 @@ def keep_source():
     linecache.getlines(__file__)
 
 
-def warm_up(device):
+def warm_up(device: torch.device, libraries: frozenset[str]) -> None:
     x = torch.ones(2, 8, 8, 8, device=device)
-    _elementwise[(1,)](x, torch.empty_like(x), "copy")
-    torch.nn.functional.linear(x, x[0, 0], x[0, 0, 0])
-    torch.nn.functional.conv2d(x, x[:, :, :3, :3])
+    if "matmul" in libraries:
+        torch.nn.functional.linear(x, x[0, 0], x[0, 0, 0])
+    if "convolution" in libraries:
+        torch.nn.functional.conv2d(x, x[:, :, :3, :3])
     torch.cuda.synchronize()
 
 

@@ -8,9 +8,9 @@ import torch
 import triton
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler.compiler import CompiledKernel
-from triton.runtime import build
 
 from kernel_contract.core.verdict import KernelUsage
+from kernel_contract.runner import launcher
 from kernel_contract.runner.launches import Launches, capturing
 
 _DELAY_CYCLES = 4_000_000  # About 2 ms.
@@ -21,23 +21,12 @@ def shared_limit() -> int:
     return int(properties.shared_memory_per_block_optin)
 
 
-def build_launchers_quickly() -> None:
-    """Triton 3.6 builds a C launcher for each signature. It only passes arguments on, and -O3 triples the wait."""
-    real: Any = build._build
-
-    def quick(name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == "__triton_launcher":
-            args = (*args[:-1], [*args[-1], "-O0"])
-        return real(name, *args, **kwargs)
-
-    build._build = quick
-
-
 def load_driver() -> None:
     """Triton builds its binding in C, in each process that finds no cache. This opens no CUDA context."""
     with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
         triton.knobs.cache.dir = folder
-        triton.runtime.driver.set_active(CudaDriver())
+        triton.runtime.driver.set_active(active := CudaDriver())
+        launcher.install(active)
 
 
 def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
@@ -60,7 +49,7 @@ def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
         )
         launches.kernels[usage] = None
 
-    def launcher(kernel: Any) -> Callable[..., None]:
+    def watched_launcher(kernel: Any) -> Callable[..., None]:
         real = real_launcher(kernel)
 
         def launch(*arguments: Any) -> None:
@@ -82,4 +71,4 @@ def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
         # A kernel that was compiled from IR has no function.
         return launch if not hasattr(kernel.src, "fn") or is_own(kernel.src.fn) else foreign
 
-    CompiledKernel.run = property(launcher)
+    CompiledKernel.run = property(watched_launcher)

@@ -57,6 +57,8 @@ def environment(gpu: str) -> dict[str, str]:
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "HELION_AUTOTUNE_EFFORT": "none",  # A search takes minutes. A kernel's own configs are still used.
         "MAX_JOBS": "4",
+        "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1",  # A context then opens and closes in two thirds of the time.
+        "TRITON_DISABLE_LINE_INFO": "1",  # It is for profilers, and takes an eighth of a compilation.
         **WITHOUT_MPS,
         **WHOLE_BLOCKS,
         _PRIVATE: os.pathsep.join(filter(None, [os.environ.get("HOME"), "/proc/self/cwd", tempfile.gettempdir()])),

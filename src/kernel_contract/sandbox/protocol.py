@@ -25,7 +25,9 @@ class Start:
 
 @dataclass(frozen=True)
 class WarmUp:
-    """Load the libraries and compilers that most candidates need."""
+    """Run a first kernel, and load what is named among `matmul` and `convolution`."""
+
+    libraries: frozenset[str]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from kernel_contract.tasks.shapes import Shapes
 from kernel_contract.tasks.sources import call_get_inputs
 from kernel_contract.tasks.study import Study, study
 from kernel_contract.tasks.variations import Variations, vary
-from kernel_contract.work.costs import free_of_charge
+from kernel_contract.work.costs import PRODUCTS, free_of_charge, kind_of
 
 # In elements, counting inputs, parameters and the largest result.
 GPU_BATTERY, CPU_BATTERY = 1 << 22, 1 << 16
@@ -133,6 +133,11 @@ class Task:
     @property
     def training_step(self) -> bool:
         return self.backward and self.problem.contract.training_step
+
+    @property
+    def libraries(self) -> frozenset[str]:
+        """The kinds of product that it has, and lets a candidate leave to a library."""
+        return frozenset(map(kind_of, self.study.operators)).intersection(PRODUCTS, self.free)
 
     @property
     def footprint(self) -> int:

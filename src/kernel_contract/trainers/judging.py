@@ -7,13 +7,14 @@ import time
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from typing import Any
 
 from kernel_contract.core.verdict import Verdict
 from kernel_contract.env.episode import RETRIES, Episode, Rules
 from kernel_contract.tasks.catalog import TaskLike
 from kernel_contract.verifier import machine
-from kernel_contract.verifier.parallel import in_order
+from kernel_contract.verifier.parallel import by_group
 from kernel_contract.verifier.public import Verifier
 
 waiting = ThreadPoolExecutor(256)  # For verdicts. An event loop has few threads, and its trainer needs them.
@@ -57,7 +58,7 @@ def judge(verifier: Verifier, tasks: Sequence[TaskLike], replies: Sequence[str])
         return verdict.model_copy(update={"queue_seconds": round(verdict.queue_seconds + held, 6)})
 
     distinct = list(dict.fromkeys(pairs := list(zip(tasks, replies, strict=True))))
-    found = dict(zip(distinct, in_order(verdict_of, distinct, verifier.jobs), strict=True))
+    found = dict(zip(distinct, by_group(verdict_of, distinct, verifier.jobs, itemgetter(0)), strict=True))
     warn_of_unscored(found.values())
     return [found[pair] for pair in pairs]
 

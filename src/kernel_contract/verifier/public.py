@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from operator import itemgetter
 from typing import Self
 
 from kernel_contract.core.errors import Unscorable
@@ -14,7 +15,7 @@ from kernel_contract.core.verdict import REWARD_VERSIONS, BaselineChoice, Profil
 from kernel_contract.tasks.catalog import TaskLike
 from kernel_contract.verifier.desk import Desk
 from kernel_contract.verifier.local_pool import LocalPool
-from kernel_contract.verifier.parallel import in_order
+from kernel_contract.verifier.parallel import by_group
 from kernel_contract.verifier.pool import Pool
 
 
@@ -106,7 +107,7 @@ class Verifier:
         seed = secrets.randbits(53) if seed is None else seed
         pairs = list(zip(tasks, replies, strict=True))
         distinct = list(dict.fromkeys(pairs))
-        verdicts = in_order(lambda pair: self.verify(*pair, seed=seed), distinct, self.jobs)
+        verdicts = by_group(lambda pair: self.verify(*pair, seed=seed), distinct, self.jobs, itemgetter(0))
         by_pair = dict(zip(distinct, verdicts, strict=True))
         return [by_pair[pair] for pair in pairs]
 
