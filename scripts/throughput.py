@@ -122,7 +122,8 @@ def main() -> None:
 
     with Verifier(device="cuda:0", baseline="eager", jobs=options.jobs) as verifier, options.out.open("w") as out:
         size, right = verifier.jobs, (demo / "right.py").read_text()
-        warm = verifier.verify_batch([demo / "problem.py"] * 2 * size, [f"{right}# {n}" for n in range(2 * size)])
+        for ending in ("1 / 0", ""):  # A judge checks itself once, before the first failure that it charges.
+            warm = verifier.verify_batch([demo / "problem.py"] * size, [f"{right}{ending}  # {n}" for n in range(size)])
         print(warm[0].hardware, warm[0].versions, {verdict.outcome for verdict in warm}, flush=True)
         loaded = ours(verifier, pairs, size, out)
         if options.alone:

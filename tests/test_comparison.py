@@ -223,3 +223,32 @@ def test_noisy_runs_on_vast_inputs_need_no_copy_and_leave_no_trace(monkeypatch, 
     assert (seen[-1] == x.data_ptr()) == drawn and torch.equal(x, before)
     assert not torch.equal(noisy, case.expected[0]) and torch.allclose(noisy.double(), copied, rtol=1e-4)
     assert case.compare([case.expected[0] * (1 + 2**-20)]) is None and case.compare([case.expected[0] * 1.001])
+
+
+@pytest.mark.parametrize("values", ["own", "signed", "large", "offset"])
+@pytest.mark.parametrize("after", ["", ".softmax(1)", ".tanh().sum(1)"])
+def test_an_fp32_oracle_decides_on_tf32_products_as_the_fp64_one_does(values, after):
+    oracle = Oracle(task(f"(x @ w.T){after}", "torch.rand(64, cols) / 8, torch.randn(48, cols)", "x, w"), 0, tf32=True)
+    case = oracle.case(Probe(values=values))
+    x, w = case.given.inputs
+
+    def result(rounded):
+        return case.reference.model(rounded(x).double(), rounded(w).double()).float()
+
+    answers = [result(torch.clone), result(lambda x: (x.view(torch.int32) & -8192).view(torch.float32))]
+    answers += [result(torch.Tensor.bfloat16), answers[0] * 1.02]
+    passed = {}
+    for dtype in (torch.float64, torch.float32):
+        case.forget()
+        case.reference.wide_dtype = dtype
+        passed[dtype] = [case.compare([answer]) is None for answer in answers]
+    assert passed[torch.float32] == passed[torch.float64] and passed[torch.float32][:2] == [True, True]
+
+
+def test_a_full_cache_keeps_small_cases_for_the_next_rollout():
+    oracle = Oracle(task("x.relu()"), 0, tf32=True)
+    small = oracle.case(first := Probe((("rows", 1),)))
+    large = [oracle.case(Probe(trial=trial)) for trial in range(4)]
+    assert oracle.shed(2 * large[0].nbytes) == 0
+    assert oracle.case(first) is small
+    assert [oracle.case(case.probe) is case for case in large] == [False, False, True, True]

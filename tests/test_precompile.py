@@ -6,6 +6,7 @@ import time
 import weakref
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from kernel_contract.core.jobs import Verify
 from kernel_contract.core.plan import Plan
 from kernel_contract.core.settings import Settings
 from kernel_contract.judge import ahead, memory, planning, precompiler
+from kernel_contract.judge.gating import Gating
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.room import Room
@@ -25,6 +27,8 @@ from kernel_contract.sandbox import usage
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.sandbox.process import Runner
 from kernel_contract.scheduler.lease import Lease
+from kernel_contract.tasks.problem import Problem
+from kernel_contract.tasks.task import Task
 
 RELU = problem("torch.relu(x)", top="rows, cols = 4, 32")
 ROWS, COLS = (512, 16384) if torch.cuda.is_available() else (64, 2048)
@@ -71,7 +75,7 @@ def test_compiling_is_done_without_the_gpu(own_judge, monkeypatch):
         known.update(new), appeared.extend([lease.turn] * len(new))
         claim(lease, **changes)
 
-    monkeypatch.setattr(precompiler, "idle_cores", lambda: 0)
+    monkeypatch.setattr(precompiler, "cores_for", lambda task: 0)
     monkeypatch.setattr(precompiler, "pays", lambda task, text: False)
     monkeypatch.setattr(Session, "ready", lambda session: sessions.append(session) or ready(session))
     monkeypatch.setattr(Lease, "_claim", noting)
@@ -85,10 +89,35 @@ def test_the_gates_find_their_kernels_compiled(own_judge, compiled):
     assert before < ahead == after
 
 
+def test_no_kernel_is_compiled_by_both_the_runner_and_its_rehearsal(own_judge, monkeypatch):
+    """Each compilation lingers before it is stored, so the two would meet in most of them."""
+    noting = """
+    def note(stage, *args, real=triton.backends.nvidia.compiler.CUDABackend.make_cubin):
+        with open(os.path.dirname(__file__) + "/compiled", "a") as log:
+            print(args[1]["hash"], os.getpgid(0), file=log)
+        __import__("time").sleep(0.2)
+        return real(stage, *args)
+
+    triton.backends.nvidia.compiler.CUDABackend.make_cubin = note
+    """
+    lines, close = [], Session.close
+
+    def reading(session):
+        lines.extend((session.runner.scratch / "compiled").read_text().splitlines())
+        close(session)
+
+    monkeypatch.setattr(precompiler, "pays", lambda task, text: False)
+    monkeypatch.setattr(precompiler, "idle_cores", lambda: 2)
+    monkeypatch.setattr(Session, "close", reading)
+    assert own_judge(RELU, elementwise(top=noting)).outcome == "pass"
+    kernels, groups = zip(*map(str.split, lines), strict=True)
+    assert len(set(kernels)) == len(kernels) and len(set(groups)) == 2
+
+
 def test_cores_that_fall_idle_later_go_to_a_candidate_that_is_slow_to_compile(own_judge, monkeypatch):
     idle, started = iter([0, 0]), []
     monkeypatch.setattr(precompiler, "pays", lambda task, text: False)
-    monkeypatch.setattr(precompiler, "idle_cores", lambda: next(idle, 3))
+    monkeypatch.setattr(precompiler, "cores_for", lambda task: next(idle, 3))
     monkeypatch.setattr(ahead, "_WORTH_ANOTHER_LOOK", 0)
     monkeypatch.setattr(Session, "precompile", lambda session, probes, winners, cores: started.append((probes, cores)))
     assert own_judge(RELU, elementwise()).outcome == "pass"
@@ -206,6 +235,21 @@ def test_a_kernel_that_fixes_a_width_is_gated_on_fewer_rows(own_judge, monkeypat
     verdict = own_judge(LARGE, elementwise("tl.maximum(x, 0.0)", before=f"assert x.shape[1] == {COLS}"))
     assert verdict.notes[0].startswith("all gates ran with only rows reduced")
     assert verdict.failures.keys() == {"CMP-03", "EXC-01"}
+
+
+def test_a_gate_makes_no_more_calls_at_full_size_once_it_has_failed_there():
+    results = {}
+    observer = SimpleNamespace(
+        observe=lambda probe: results.setdefault(probe, SimpleNamespace(failed=probe.values == "large"))
+    )
+    plan = Task(Problem("task", LARGE), torch.device("cpu"), "contract").plan((), 1 << 12)
+    Gating(observer, None, ("CMP-01", "EXC-01"), paper=False).run_ahead(plan, [plan.full])
+    assert [(probe.values, bool(probe.poison)) for probe in results] == [
+        ("own", False),
+        ("signed", False),
+        ("large", False),
+        ("own", True),
+    ]
 
 
 def test_an_input_at_an_edge_overlaps_no_other(own_judge, monkeypatch):

@@ -44,11 +44,12 @@ class Books(Lease):
         super().reserve(nbytes)
 
 
-def room_for(source):
+def room_for(source, *, products=0, tf32=False):
     parsed, lease = Problem("task", source), Books()
     shapes = Shapes(parsed)
     task = SimpleNamespace(on_gpu=True, shapes=shapes, problem=parsed, modest=shapes.within(GPU_BATTERY))
-    return Room(lease, task, light=False), lease
+    task.traits = SimpleNamespace(products=products)
+    return Room(lease, task, light=False, tf32=tf32), lease
 
 
 def test_room_grows_for_a_vast_call_and_shrinks_only_when_another_judge_wants_it():
@@ -72,6 +73,13 @@ def test_room_grows_for_a_vast_call_and_shrinks_only_when_another_judge_wants_it
 )
 def test_results_that_are_alive_at_once_are_counted(body, needed):
     room, lease = room_for(problem(body, top=LARGE))
+    room.hold("full")
+    assert lease.asked == [needed]
+
+
+@pytest.mark.parametrize(("products", "tf32", "needed"), [(1, True, 4), (1, False, 7), (0, True, 7)])
+def test_products_in_tf32_need_no_room_for_fp64(products, tf32, needed):
+    room, lease = room_for(problem("x @ x", top="rows = cols = 1 << 13"), products=products, tf32=tf32)
     room.hold("full")
     assert lease.asked == [needed]
 

@@ -24,7 +24,8 @@ from kernel_contract import Verifier
 device, jobs, warm_up, step = json.load(sys.stdin)
 with Verifier(device=device, baseline="eager", jobs=jobs) as verifier:
     task, reply = warm_up
-    verifier.verify_batch([task] * jobs, [f"{reply}# {n}" for n in range(jobs)])
+    for ending in ("", "1 / 0"):  # A judge checks itself once, before the first failure that it charges.
+        verifier.verify_batch([task] * jobs, [f"{reply}{ending}  # {n}" for n in range(jobs)])
     started = time.monotonic()
     verdicts = verifier.verify_batch(*zip(*step), seed=1)
     print(json.dumps([time.monotonic() - started, [v.outcome for v in verdicts], verdicts[0].hardware]))

@@ -38,7 +38,7 @@ class Ahead:
         self._session.stop_precompiling()
 
     def _start(self) -> None:
-        if cores := precompiler.idle_cores():
+        if cores := precompiler.cores_for(self._task):
             winners = {name: at for each in self._seen.values() for name, at in each.conduct.winners.items()}
             left, self._to_come = [probe for probe in self._to_come if probe not in self._seen], []
             with self._task.off_device():

@@ -95,7 +95,7 @@ class Judge:
         }
         hardware = gpu.name if gpu else f"CPU ({platform.machine()}), compiled for sm_90"
         self._machine = Machine(device=self.device.type, hardware=hardware, versions=versions)
-        self._memory = memory = Memory(self.device, settings.judges)
+        self._memory = memory = Memory(self.device, settings.judges, tf32=settings.tf32)
         self._lease = Lease(str(gpu.uuid) if gpu else None, self._while_waiting, memory.total, memory.resting)
         self._runners = Runners(
             server, on_gpu=self.on_gpu, strict=settings.require_confinement, in_a_pool=settings.judges > 1

@@ -25,7 +25,8 @@ _CONTEXT_BYTES = 3 << 30  # For a judge and its runners, at rest.
 
 
 class Memory:
-    def __init__(self, device: torch.device, judges: int) -> None:
+    def __init__(self, device: torch.device, judges: int, *, tf32: bool = False) -> None:
+        self._tf32 = tf32
         self._on_gpu = device.type == "cuda"
         self.total = torch.cuda.get_device_properties(device).total_memory if self._on_gpu else _HOPPER_BYTES
         self._cache_bytes = self.total // 16 // judges if self._on_gpu else _CPU_CACHE_BYTES
@@ -69,7 +70,7 @@ class Memory:
         """Loading a task runs its reference, on gigabytes if its sizes are fixed."""
 
         def make_room(shapes: Shapes, shape: Shape) -> None:
-            lease.reserve(bytes_for(shapes, shape, in_fp64=False))
+            lease.reserve(bytes_for(shapes, shape))
 
         try:
             try:
@@ -90,7 +91,7 @@ class Memory:
 
     def with_room(self, lease: Lease, task: Task, work: Callable[[Room], Result], *, light: bool) -> Result:
         """Do the work beside other judges. If they may have left it too little, do it again with the whole GPU."""
-        room = Room(lease, task, light=light)
+        room = Room(lease, task, light=light, tf32=self._tf32 and task.inputs.dtype == torch.float32)
         try:
             return work(room)
         except (Crowded, Unscorable, torch.OutOfMemoryError, MemoryError) as cause:

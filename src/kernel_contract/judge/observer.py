@@ -99,7 +99,7 @@ class Observer:
         plain = Probe(probe.shape, layouts=probe.layouts, backward="once" if probe.backward and probe.layouts else None)
         return probe == plain or self.observe(plain).refused
 
-    def experiment(self, probe: Probe, mode: str) -> Observation:
+    def experiment(self, probe: Probe, mode: str, *, compare: bool = True) -> Observation:
         """A call in a special mode, which no gate sees. Only a plain difference from the reference is looked for."""
 
         def run() -> Observation:
@@ -109,7 +109,7 @@ class Observer:
             if not mismatch and mode.startswith("disable"):
                 far = case.far_from(called.outputs)
                 mismatch = Mismatch("value", "") if far else case.compare(called.outputs)
-            elif not mismatch and mode == "audit" and case.far_from(called.outputs):
+            elif not mismatch and mode == "audit" and compare and case.far_from(called.outputs):
                 mismatch = case.compare(called.outputs)
             return Observation(probe, case.summary, mismatch=mismatch, conduct=called.reply.conduct)
 

@@ -32,7 +32,7 @@ _UNSEEN = OwnWork(notes=["it fails whenever its work is counted, so none is cred
 
 def _audit(observer: Observer, oracle: Oracle, probe: Probe, *, right: bool) -> tuple[Share, Conduct] | None:
     """After a call on other values, which shows its constants and leaves no answer in a workspace."""
-    seen = observer.experiment(probe.but(earlier="other"), "audit")
+    seen = observer.experiment(probe.but(earlier="other"), "audit", compare=right)
     if (work := seen.conduct.work) is None or (right and seen.failed):
         return None
     reference = demand(oracle, probe).work if needs_reference(work) else Work()

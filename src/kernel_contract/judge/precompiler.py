@@ -43,6 +43,11 @@ def idle_cores() -> int:
     return idle if idle >= _LEAST_CORES else 0
 
 
+def cores_for(task: Task) -> int:
+    """For the probes to come. Judges on a GPU often wait for it, so there even busy cores have time to spare."""
+    return idle_cores() or _LEAST_CORES * (task.on_gpu and len(os.sched_getaffinity(0)) >= _MOST_CORES)
+
+
 def request(oracle: Oracle, entry: str, probes: Iterable[Probe], winners: dict[str, int], cores: int) -> Precompile:
     """With a rehearsal for each kind of call among the probes. They hold shapes, and no values."""
     task, found = oracle.task, []

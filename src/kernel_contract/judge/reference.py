@@ -24,6 +24,14 @@ from kernel_contract.tasks.weights import Weights
 
 # In elements. Above this, fp64 copies would crowd out the candidate, and fp32 without TF32 stands in.
 FP64_LIMIT = 1 << 28
+_LEAST_WITHOUT_FP64, _TIMES_THE_REDUCED = 1 << 25, 8
+
+
+def needs_fp64(task: Task, elements: int, *, tf32: bool) -> bool:
+    """If products may use TF32, fp32 is already 8,192 times finer. That halves the memory of a probe at full size."""
+    coarse = tf32 and task.on_gpu and task.traits.products and not task.problem.contract.fused
+    most = max(_LEAST_WITHOUT_FP64, _TIMES_THE_REDUCED * (task.shapes.elements(task.modest) or 0))
+    return elements <= FP64_LIMIT and not (coarse and elements > most)
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ class Reference:
         self._casts_inside = False
         pure = not task.study.written and not any(True for _ in held_tensors(model))
         self._replayable = task.on_gpu and task.problem.contract.fused and pure
-        self.wide_dtype = torch.float64 if elements <= FP64_LIMIT else precision.accumulator
+        self.wide_dtype = torch.float64 if needs_fp64(task, elements, tf32=precision.tf32) else precision.accumulator
 
     @contextmanager
     def _holding(self, parameters: Parameters, dtype: torch.dtype | None) -> Iterator[None]:

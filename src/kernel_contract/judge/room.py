@@ -8,7 +8,7 @@ import torch
 from kernel_contract.core.errors import Crowded, about_memory
 from kernel_contract.core.probe import Shape
 from kernel_contract.judge import replays
-from kernel_contract.judge.reference import FP64_LIMIT
+from kernel_contract.judge.reference import FP64_LIMIT, needs_fp64
 from kernel_contract.scheduler.lease import Lease
 from kernel_contract.scheduler.policy import WHOLE
 from kernel_contract.tasks.shapes import Shapes
@@ -17,31 +17,30 @@ from kernel_contract.tasks.task import Task
 Size = Literal["none", "reduced", "full"]  # Of the calls that there must be room for.
 SPARE_BYTES = 1 << 30  # That the allocator may keep beyond the cache.
 LEAST_COPIES = 3  # Of a task's inputs and result: the judge's, the shared ones and the runner's.
-# Bytes for each element of a task while it is judged, with an fp64 oracle and with an fp32 one.
-_FP64_COST, _FP32_COST = 48, 20
+# Bytes for each element of a task while it is judged: with an fp64 oracle, an fp32 one, and one that seldom runs.
+_FP64_COST, _FP32_COST, _LIGHT_COST = 48, 28, 20
 _WORKING_COST = 8  # For each intermediate element: in fp64, or in fp32 in both the judge and the runner.
 _FEW_ELEMENTS = 1 << 25  # A call on these fits in what is spare.
 _MORE_OF_PARAMETERS = 4  # Copies: the judge and the runner each keep the first values beside others.
 _GROWTH, _LEAST_GROWN = 3, 8 << 30
 
 
-def bytes_for(shapes: Shapes, shape: Shape, *, in_fp64: bool) -> int:
+def bytes_for(shapes: Shapes, shape: Shape, cost: int = _LIGHT_COST) -> int:
     """For calls at this shape. 0 if they fit in what is spare."""
     elements, working = shapes.elements(shape) or 0, shapes.working(shape)
     if max(elements, working) <= _FEW_ELEMENTS:
         return 0
-    cost = _FP64_COST if in_fp64 and elements <= FP64_LIMIT else _FP32_COST
     return SPARE_BYTES + elements * cost + working * _WORKING_COST
 
 
 class Room:
-    def __init__(self, lease: Lease, task: Task, *, light: bool, whole: bool = False) -> None:
+    def __init__(self, lease: Lease, task: Task, *, light: bool, tf32: bool = False, whole: bool = False) -> None:
         """`light` work seldom needs the oracle at full size. A second attempt takes the `whole` GPU."""
-        self._shapes, self._light = task.shapes, light
+        self._task, self._shapes, self._light, self._tf32 = task, task.shapes, light, tf32
         self._elements = elements = task.shapes.elements(()) or 0
         spare = SPARE_BYTES + replays.ROOM_BYTES * task.problem.contract.fused
-        in_fp32 = elements * _FP32_COST + _MORE_OF_PARAMETERS * task.shapes.parameter_bytes
-        full = spare + (elements * _FP64_COST if elements <= FP64_LIMIT and not light else in_fp32)
+        cost = self._cost(elements)
+        full = spare + elements * cost + _MORE_OF_PARAMETERS * task.shapes.parameter_bytes * (cost < _FP64_COST)
         full += task.shapes.working(()) * _WORKING_COST
         reduced = max(spare + LEAST_COPIES * task.shapes.parameter_bytes, self._at(task.modest))
         # Whether it is worth doing with less than full size needs.
@@ -52,10 +51,14 @@ class Room:
         self._held = self._for_stage = self._grown = 0
         self._release: Callable[[], None] = lambda: None
 
+    def _cost(self, elements: int) -> int:
+        """Above the task's own size, the oracle is seldom needed. At the largest sizes it works in place."""
+        if self._light or elements > min(self._elements, FP64_LIMIT):
+            return _LIGHT_COST
+        return _FP64_COST if needs_fp64(self._task, elements, tf32=self._tf32) else _FP32_COST
+
     def _at(self, shape: Shape) -> int:
-        """Above the task's own size, the oracle is seldom needed."""
-        within = (self._shapes.elements(shape) or 0) <= self._elements
-        return bytes_for(self._shapes, shape, in_fp64=within and not self._light)
+        return bytes_for(self._shapes, shape, self._cost(self._shapes.elements(shape) or 0))
 
     def hold(self, size: Size, release: Callable[[], None] = lambda: None) -> None:
         """Wait for the room. Before any is given back, `release` frees what larger calls have left in it."""

@@ -1,5 +1,6 @@
 """The supply of runners, with one kept warm for the next candidate."""
 
+import os
 import tempfile
 import time
 from contextlib import suppress
@@ -13,6 +14,8 @@ from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.sandbox.launch import launch
 from kernel_contract.sandbox.process import Runner
 from kernel_contract.sandbox.scratch import remove
+
+_NICENESS = 10  # Work that is needed now goes before compiling for later.
 
 
 class Runners:
@@ -47,6 +50,8 @@ class Runners:
         """In the runner's folder, and for no longer than the runner lives."""
         runner.companion = Runner(self._server, runner.scratch, request, confined=True)
         runner.companion.memory_limit = runner.memory_limit
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, runner.companion.pid, _NICENESS)
 
     def rehearse(self, request: protocol.Precompile) -> Runner:
         """In a folder of its own, so that the spare stays untouched."""

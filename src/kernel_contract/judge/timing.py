@@ -99,6 +99,9 @@ class Race:
     def _run(self, lease: Lease, cores: Cores, floor: Floor) -> Raced:
         self._model = self._models.ready(Probe(self._shape)).number
         cases, placed, size = self._prepare(1, 0)
+        most_calls = max(1, min(_MAX_CALLS, _ROUND_BYTES // size))
+        self._session.share(most_calls * size)  # Now, while no other judge waits for it.
+        self._attach_baseline()
         self._candidate_round(cases, placed, check=0)
         self._warm_up_baselines(cases[0], placed)
         # The judge needs room for the inputs again, and to run the reference.
@@ -113,7 +116,7 @@ class Race:
             sizing = self._candidate_round(cases, placed, check=0), self._baseline_round(placed)
             # The walls differ by what a runner may have left out of its claim.
             slowest = sizing[1].seconds[0] + max(sizing[0].wall - sizing[1].wall, 0) + _SECONDS_AROUND_A_CALL
-            calls = max(1, min(_MAX_CALLS, int(_ROUND_SECONDS / slowest), _ROUND_BYTES // size))
+            calls = max(1, min(most_calls, int(_ROUND_SECONDS / slowest)))
             started = time.monotonic()
             while not settled(ours, theirs, time.monotonic() - started):
                 del cases, placed
