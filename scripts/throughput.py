@@ -93,7 +93,8 @@ def fork_pool(checkout: Path, pairs: list[Pair], size: int, cap: float, out: IO[
         return now - asked
 
     sys.path.append(str(checkout / "src"))
-    FORKS.set_forkserver_preload(["torch._dynamo", "triton"])  # Importing kernelbench.eval would open a CUDA context.
+    # What each fork would import, but for kernelbench.eval itself, which opens a CUDA context.
+    FORKS.set_forkserver_preload(["torch._dynamo", "triton", "requests", "kernel_contract.verifier.public"])
     (warm := FORKS.Process()).start()
     warm.join()
     started = time.monotonic()
