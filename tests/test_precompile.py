@@ -243,7 +243,7 @@ def test_a_gate_makes_no_more_calls_at_full_size_once_it_has_failed_there():
         observe=lambda probe: results.setdefault(probe, SimpleNamespace(failed=probe.values == "large"))
     )
     plan = Task(Problem("task", LARGE), torch.device("cpu"), "contract").plan((), 1 << 12)
-    Gating(observer, None, ("CMP-01", "EXC-01"), paper=False).run_ahead(plan, [plan.full])
+    Gating(observer, None, ("CMP-01", "EXC-01"), paper=False).run_large(plan)
     assert [(probe.values, bool(probe.poison)) for probe in results] == [
         ("own", False),
         ("signed", False),

@@ -31,7 +31,7 @@ LARGE = "rows, cols = 1 << 15, 1 << 14"
 class Books(Lease):
     """Grants all at once, as if beside other judges, and notes what was asked for in GB."""
 
-    memory_wanted = False
+    memory_wanted = had_company = False
 
     def __init__(self):
         super().__init__(None, lambda: None, 80 * GB)
@@ -61,6 +61,15 @@ def test_room_grows_for_a_vast_call_and_shrinks_only_when_another_judge_wants_it
     lease.memory_wanted = True
     room.fit((("rows", 4),))
     assert (lease.asked, freed) == ([21, 41, 1], [1, 2])
+
+
+@pytest.mark.parametrize(("size", "asked"), [(LARGE, [21, 1]), ("rows, cols = 1 << 12, 1 << 12", [2])])
+def test_beside_other_judges_much_room_is_not_kept_through_a_compilation(size, asked):
+    room, lease = room_for(problem("x.relu()", top=size))
+    lease.had_company = True
+    room.hold("full")
+    room.hold("reduced")
+    assert lease.asked == asked
 
 
 @pytest.mark.parametrize(

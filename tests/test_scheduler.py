@@ -64,6 +64,16 @@ def test_only_a_claim_on_the_whole_gpu_keeps_small_work_out():
     assert gpu.claim("small", 0) and gpu.granted("huge") and not gpu.claim("small", 1)
 
 
+@pytest.mark.parametrize(("held", "turn", "gives_way"), [(4, "none", True), (4, "shared", False), (20, "none", False)])
+def test_a_small_job_that_compiles_for_long_gives_way_to_a_claim_on_the_whole_gpu(held, turn, gives_way):
+    gpu = Gpu()
+    assert gpu.claim("slow", held, turn) and not gpu.claim("retry", WHOLE, "shared")
+    gpu.now += PATIENCE_SECONDS
+    assert gpu.granted("retry") == gives_way
+    assert gpu.claim("slow", held, "shared") != gives_way
+    assert gpu.claim("retry", 0) and gpu.granted("slow")
+
+
 @pytest.mark.parametrize(("large", "late"), [(WHOLE, 1), (85, 20)])
 def test_large_work_stalls_nobody_while_it_waits_for_a_long_job(large, late):
     gpu = Gpu()

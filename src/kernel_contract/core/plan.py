@@ -70,6 +70,11 @@ class Plan:
         return "scaled" if self.has_parameters else "own"
 
     @property
+    def large(self) -> tuple[Shape, ...]:
+        """The shapes that may need much memory."""
+        return (self.full, *self.declared, *self.vast)
+
+    @property
     def sized(self) -> tuple[Shape, ...]:
         """Where each kind of value is tried."""
         return (self.battery, self.full) if self.special_at_full else (self.battery,)

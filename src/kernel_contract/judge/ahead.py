@@ -14,7 +14,7 @@ _WORTH_ANOTHER_LOOK = 3.0  # Seconds that the runner has spent compiling by itse
 
 
 class Ahead:
-    """At once, if cores are idle. If not, a candidate that is slow to compile gets those that fall idle later."""
+    """At once, if cores can be had. If not, a candidate that is slow to compile gets those that fall idle later."""
 
     def __init__(self, session: Session, task: Task) -> None:
         self._session, self._task = session, task

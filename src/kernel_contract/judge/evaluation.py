@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -166,19 +165,26 @@ class Evaluation:
         self.plan = plan = plan_for(
             self._observer, self._oracle, candidate, self._own_call, self._notes, gradients=gradients
         )
-        self._ahead.expect(chain(self._gating.fixed_probes(plan), crossed(plan)), self._observer.seen)
+        to_come = [*self._gating.fixed_probes(plan), *crossed(plan)]
+        if self._in_two_rooms:
+            to_come.sort(key=lambda probe: probe.shape not in plan.large)
+        self._ahead.expect(to_come, self._observer.seen)
         others = tuple(shape for shape in (plan.full, *plan.declared) if shape != self._lead)
         counted = replace(plan, full=self._lead, declared=others)
         self._credit(own_work.of_right_answer(self._observer, self._oracle, counted))
 
     def probe_at_full_size(self) -> None:
         """Ahead of the gates' other probes, which need far less memory."""
-        plan = self.plan
         if self._task.on_gpu:
             self._profile = self._observer.experiment(self._own_call.probe, "profile").conduct
-        if not (self._room.scarce and self._thorough) or plan.battery == plan.full or plan.battery != self._task.modest:
+        if not self._in_two_rooms:
             return self.run_gates()
-        self._gating.run_ahead(plan, (plan.full, *plan.declared, *plan.vast))
+        self._gating.run_large(self.plan)
+
+    @property
+    def _in_two_rooms(self) -> bool:
+        """Whether the large probes run first, so that the others can do with less memory."""
+        return self._room.scarce and self._thorough and self._task.modest == self.plan.battery != self.plan.full
 
     def run_gates(self) -> None:
         self._gating.run(self.plan, thorough=self._thorough)

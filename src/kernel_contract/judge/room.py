@@ -10,7 +10,7 @@ from kernel_contract.core.probe import Shape
 from kernel_contract.judge import replays
 from kernel_contract.judge.reference import FP64_LIMIT, needs_fp64
 from kernel_contract.scheduler.lease import Lease
-from kernel_contract.scheduler.policy import WHOLE
+from kernel_contract.scheduler.policy import SMALL_SHARE, WHOLE
 from kernel_contract.tasks.shapes import Shapes
 from kernel_contract.tasks.task import Task
 
@@ -80,9 +80,13 @@ class Room:
         return True
 
     def _change_to(self, needed: int, *, release: bool = False) -> None:
-        """Freeing memory stalls the driver, so room is given back only once it is wanted."""
-        needed = max(needed, self._grown)
-        if needed == self._held or (needed < self._held and not self._lease.memory_wanted):
+        """Freeing memory stalls the driver, so a little room is given back only once it is wanted.
+
+        Beside other judges more goes back at once, since it cannot while a kernel compiles, which may take minutes.
+        """
+        needed, lease = max(needed, self._grown), self._lease
+        wanted = lease.memory_wanted or (lease.had_company and self._held > SMALL_SHARE * lease.total)
+        if needed == self._held or (needed < self._held and not wanted):
             return
         if release or self._held > self._bytes["reduced"]:  # Also before it queues for more.
             self._release()

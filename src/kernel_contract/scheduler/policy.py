@@ -10,6 +10,7 @@ WHOLE = 1 << 62  # As a number of bytes: the GPU with no other judge on it.
 PATIENCE_SECONDS = 5.0  # After this long, a judge that waits for memory is passed only by those that fit beside it.
 LONG_HOLD_SECONDS, LONG_TURN_SECONDS = 20.0, 1.0
 _MOST_OF_THE_ROOM = 0.9  # So that small work always fits beside large.
+SMALL_SHARE = 0.05  # Of a GPU's bytes.
 
 
 class Claim(BaseModel):
@@ -82,6 +83,7 @@ class Scheduler:
         """Grant what can be granted. Call it after each change, and now and then while a judge waits."""
         judges = list(self._judges.values())
         if judges:
+            self._take_from_long_compiles(judges, now)
             self._grant_memory(judges, now)
             self._grant_turns(judges, now)
         working = [judge for judge in judges if judge.claim.working]
@@ -99,6 +101,15 @@ class Scheduler:
             )
             for who, judge in self._judges.items()
         }
+
+    @staticmethod
+    def _take_from_long_compiles(judges: list[_Judge], now: float) -> None:
+        """A claim on the whole GPU waits for no small job that is compiling. That job's next claim queues anew."""
+        if any(judge.lacks_memory and judge.claim.memory >= WHOLE for judge in judges):
+            for judge in judges:
+                compiling = judge.claim.turn == "none" and now >= judge.asked + PATIENCE_SECONDS
+                if compiling and 0 < judge.memory <= SMALL_SHARE * judge.claim.total:
+                    judge.claim, judge.memory = judge.claim.model_copy(update={"memory": 0}), 0
 
     @staticmethod
     def _grant_memory(judges: list[_Judge], now: float) -> None:
