@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.nvidia import driver
+from triton.runtime import build
 
 from kernel_contract.runner import launcher
 
@@ -18,6 +19,7 @@ pytestmark = [
 def echo(monkeypatch):
     active = triton.runtime.driver.active
     monkeypatch.setattr(active, "launcher_cls", active.launcher_cls)
+    monkeypatch.setattr(build, "_build", build._build)
     launcher.install(active)
 
     @triton.jit

@@ -114,6 +114,29 @@ def test_no_kernel_is_compiled_by_both_the_runner_and_its_rehearsal(own_judge, m
     assert len(set(kernels)) == len(kernels) and len(set(groups)) == 2
 
 
+def test_a_stalled_rehearsal_costs_the_candidate_only_a_short_wait(own_judge, monkeypatch):
+    stall = """
+    def stall(stage, *args, real=triton.backends.nvidia.compiler.CUDABackend.make_cubin):
+        if os.getpid() != os.getpgid(0) and not os.path.exists("stalled"):  # One of the rehearsal's compilers.
+            os.mkdir("stalled")
+            __import__("time").sleep(600)
+        return real(stage, *args)
+
+    triton.backends.nvidia.compiler.CUDABackend.make_cubin = stall
+    """
+    start = Session.precompile
+
+    def until_stalled(session, *arguments):
+        start(session, *arguments)
+        while not (session.runner.scratch / "stalled").exists():
+            time.sleep(0.05)
+
+    monkeypatch.setattr(precompiler, "pays", lambda task, text: False)
+    monkeypatch.setattr(precompiler, "idle_cores", lambda: 1)
+    monkeypatch.setattr(Session, "precompile", until_stalled)
+    assert own_judge(RELU, elementwise(top=stall)).outcome == "pass"
+
+
 def test_cores_that_fall_idle_later_go_to_a_candidate_that_is_slow_to_compile(own_judge, monkeypatch):
     idle, started = iter([0, 0]), []
     monkeypatch.setattr(precompiler, "pays", lambda task, text: False)

@@ -28,7 +28,7 @@ _LEAST_WITHOUT_FP64, _TIMES_THE_REDUCED = 1 << 25, 8
 
 
 def needs_fp64(task: Task, elements: int, *, tf32: bool) -> bool:
-    """If products may use TF32, fp32 is already 8,192 times finer. That halves the memory of a probe at full size."""
+    """If products may use TF32, fp32 is already 8,192 times finer. That spares memory and time at full size."""
     coarse = tf32 and task.on_gpu and task.traits.products and not task.problem.contract.fused
     most = max(_LEAST_WITHOUT_FP64, _TIMES_THE_REDUCED * (task.shapes.elements(task.modest) or 0))
     return elements <= FP64_LIMIT and not (coarse and elements > most)

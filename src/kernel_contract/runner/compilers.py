@@ -83,7 +83,7 @@ class Compilers:
 
 def _succeeds(function: Any, key: Any, compile_now: Callable[[], Any]) -> bool:
     try:
-        with claim(function, key, wait=False) as free:
+        with claim(function, key) as free:
             kernel = compile_now() if free else None
     except Exception:
         return False

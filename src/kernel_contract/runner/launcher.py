@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from triton.backends.nvidia import driver
+from triton.runtime import build
 
 _WORDS = 64
 _SCRATCH_POINTERS = 2  # They follow a kernel's own arguments, and are null.
@@ -34,6 +35,19 @@ def install(active: Any) -> None:
             words, SimpleNamespace(**_PLAIN, global_scratch_align=1, profile_scratch_align=1)
         )
         active.launcher_cls = launcher_for
+        _build_others_quickly()
+
+
+def _build_others_quickly() -> None:
+    """They only pass arguments on, and -O3 triples the wait."""
+    real: Any = build._build
+
+    def quick(name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "__triton_launcher":
+            args = (*args[:-1], [*args[-1], "-O0"])
+        return real(name, *args, **kwargs)
+
+    build._build = quick
 
 
 def launcher_for(source: Any, metadata: Any) -> Any:
