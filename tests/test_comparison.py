@@ -243,6 +243,7 @@ def test_an_fp32_oracle_decides_on_tf32_products_as_the_fp64_one_does(values, af
         case.reference.wide_dtype = dtype
         passed[dtype] = [case.compare([answer]) is None for answer in answers]
     assert passed[torch.float32] == passed[torch.float64] and passed[torch.float32][:2] == [True, True]
+    assert values not in ("own", "signed") or not passed[torch.float32][-1]
 
 
 def test_a_full_cache_keeps_small_cases_for_the_next_rollout():

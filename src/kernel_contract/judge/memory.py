@@ -12,6 +12,7 @@ from kernel_contract.core.errors import Crowded, TooLarge, Unscorable, about_mem
 from kernel_contract.core.probe import Shape
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.room import LEAST_COPIES, SPARE_BYTES, Room, bytes_for
+from kernel_contract.numerics.precision import Precision
 from kernel_contract.scheduler.lease import Lease
 from kernel_contract.scheduler.policy import WHOLE
 from kernel_contract.tasks.shapes import Shapes
@@ -91,7 +92,7 @@ class Memory:
 
     def with_room(self, lease: Lease, task: Task, work: Callable[[Room], Result], *, light: bool) -> Result:
         """Do the work beside other judges. If they may have left it too little, do it again with the whole GPU."""
-        room = Room(lease, task, light=light, tf32=self._tf32 and task.inputs.dtype == torch.float32)
+        room = Room(lease, task, light=light, tf32=Precision(task.inputs.dtype, self._tf32).tf32)
         try:
             return work(room)
         except (Crowded, Unscorable, torch.OutOfMemoryError, MemoryError) as cause:
