@@ -1,10 +1,9 @@
 """The speed of light: the least time that a task's bytes and products take at this card's measured rates."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, NonNegativeFloat, PositiveFloat
 
 from kernel_contract.core.tensors import set_math_policy
 from kernel_contract.judge.demand import Demand
@@ -46,17 +45,16 @@ def measure_rates(device: torch.device) -> Rates:
     return Rates(bytes_per_second=_BYTES / quickest, half_flops=flops(torch.float16), tf32_flops=flops(torch.float32))
 
 
-@dataclass(frozen=True)
-class Floor:
+class Floor(BaseModel):
     """In seconds."""
 
-    memory: float
-    products: float
+    memory: NonNegativeFloat
+    products: NonNegativeFloat
 
     @classmethod
     def of(cls, demand: Demand, rates: Rates, dtype: torch.dtype) -> "Floor":
         flops = rates.tf32_flops if dtype.itemsize > 2 else rates.half_flops
-        return cls(demand.nbytes / rates.bytes_per_second, demand.flops / flops)
+        return cls(memory=demand.nbytes / rates.bytes_per_second, products=demand.flops / flops)
 
     @property
     def seconds(self) -> float:

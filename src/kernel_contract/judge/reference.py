@@ -14,6 +14,7 @@ from kernel_contract.core.errors import about_memory
 from kernel_contract.core.held import held_tensors
 from kernel_contract.core.probe import Parameters
 from kernel_contract.core.tensors import is_real, leaves, math_policy, set_math_policy
+from kernel_contract.judge.pieces import pieces_of, replayed
 from kernel_contract.judge.replays import Replays
 from kernel_contract.numerics.exactness import Exactness, Inexact
 from kernel_contract.numerics.noise import Noise, Widen
@@ -68,6 +69,7 @@ class Reference:
         self._casts_inside = False
         pure = not task.study.written and not any(True for _ in held_tensors(model))
         self._replayable = task.on_gpu and task.problem.contract.fused and pure
+        self._pieces = pieces_of(model, task.problem.source) if self._replayable else []
         self.wide_dtype = torch.float64 if needs_fp64(task, elements, tf32=precision.tf32) else precision.accumulator
 
     @contextmanager
@@ -90,6 +92,9 @@ class Reference:
 
     def _call(self, given: Arguments) -> Results:
         if self._replayable and not _get_current_dispatch_mode():
+            if self._pieces:
+                with replayed(self._pieces, self._shortcuts.replays):
+                    return run_model(self.model, given.inputs, given.cotangents, given.script)
             return self._shortcuts.replays.call(
                 lambda both: run_model(self.model, both[0], both[1], given.script),
                 [given.inputs, given.cotangents],

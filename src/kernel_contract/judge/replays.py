@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from kernel_contract.core.calls import Results
 from kernel_contract.core.tensors import leaves
 
-_MOST_BYTES, _LEAST_BYTES = 3 << 30, 32 << 20  # Of all graphs' arguments and results, and as one graph is counted.
+_MOST_BYTES, _LEAST_BYTES = 3 << 30, 16 << 20  # Of all graphs' arguments and results, and as one graph is counted.
 ROOM_BYTES = 2 * _MOST_BYTES  # With their working memory.
 _side_stream = cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each.
 

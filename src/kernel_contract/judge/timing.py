@@ -25,9 +25,8 @@ from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.case import Case
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.crashes import Cheat, Crash, OutOfTime
-from kernel_contract.judge.demand import demand
 from kernel_contract.judge.exchange import Placed
-from kernel_contract.judge.light import Floor, Rates
+from kernel_contract.judge.light import Floor
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.reference import Arguments
@@ -83,10 +82,9 @@ class Race:
         self._peaks: dict[Runner, int] = {}
         self._take_turns = session.tight  # The runners give their memory back after every round.
 
-    def run(self, models: Models, lease: Lease, cores: Cores, rates: Rates) -> Raced:
+    def run(self, models: Models, lease: Lease, cores: Cores, floor: Floor) -> Raced:
         self._models = models
         self._exchange.detach(self._baseline.runner)  # It did so after the race at the shape before.
-        floor = Floor.of(demand(self._oracle, Probe(self._shape)), rates, self._oracle.task.inputs.dtype)
         try:
             return self._run(lease, cores, floor)
         except Crash as crash:

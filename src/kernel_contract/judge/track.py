@@ -7,13 +7,14 @@ from functools import cached_property
 import torch
 
 from kernel_contract.core.clock import clock
-from kernel_contract.core.probe import Shape
+from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.verdict import GATE_TITLES
 from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.cores import Cores
+from kernel_contract.judge.demand import demand
 from kernel_contract.judge.findings import Findings
-from kernel_contract.judge.light import Rates, measure_rates
+from kernel_contract.judge.light import Floor, Rates, measure_rates
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.session import Session
@@ -40,6 +41,13 @@ class Track:
             return known
         with self.lease.hold("alone"):
             return self.findings.get(Rates, None) or self.findings.keep(None, measure_rates(device))
+
+    def floor(self, oracle: Oracle, shape: Shape) -> Floor:
+        task = oracle.task
+        if known := self.findings.get(Floor, key := (task.problem.digest, task.training_step, *shape)):
+            return known
+        rates = self.rates(task.device)
+        return self.findings.keep(key, Floor.of(demand(oracle, Probe(shape)), rates, task.inputs.dtype))
 
 
 @dataclass(frozen=True)
@@ -71,4 +79,4 @@ class Timer:
             gates=self.gates,
         )
         with clock("timing"):
-            return race.run(models, track.lease, track.cores, track.rates(self.oracle.task.device))
+            return race.run(models, track.lease, track.cores, track.floor(self.oracle, shape))

@@ -100,6 +100,7 @@ class Host:
         self._module, self._class = module, getattr(module, request.entry)
         if request.compile_cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = request.compile_cache
+            os.environ["TRITON_CACHE_DIR"] = str(Path(request.compile_cache, "triton"))
         return Reply()
 
     def _construct(self, request: protocol.Build) -> torch.nn.Module:

@@ -46,7 +46,7 @@ class Attach:
 class Load:
     source: str
     entry: str
-    compile_cache: str | None = None  # For trusted code: where torch.compile keeps its work.
+    compile_cache: str | None = None  # For trusted code: where torch.compile and Triton keep their work.
     gated: bool = False  # A candidate, and no baseline.
     files: tuple[tuple[str, bytes], ...] = ()
     text: str = ""  # All that its author wrote, if that is not `source`.
