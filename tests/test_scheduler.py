@@ -33,9 +33,9 @@ class Gpu:
     def __init__(self):
         self.scheduler, self.now = Scheduler(), 0.0
 
-    def claim(self, who, memory=0, turn="none", resting=0):
+    def claim(self, who, memory=0, turn="none", resting=0, **more):
         self.now += 0.001
-        claim = Claim(total=100, resting=resting, working=True, memory=memory, turn=turn)
+        claim = Claim(total=100, resting=resting, working=True, memory=memory, turn=turn, **more)
         self.scheduler.claim(who, claim, self.now)
         return self.granted(who)
 
@@ -99,16 +99,27 @@ def test_a_job_that_needs_its_memory_back_goes_before_newer_ones():
     assert gpu.claim("other", 0) and gpu.granted("old") and not gpu.granted("new")
 
 
-def test_a_timer_holds_back_newcomers_unless_it_waits_for_a_hang():
+def test_a_timer_holds_back_newcomers_unless_it_waits_for_a_long_call():
     gpu = Gpu()
-    assert gpu.claim("hang", turn="shared") and not gpu.claim("timer", turn="alone")
+    assert gpu.claim("long", turn="shared") and not gpu.claim("timer", turn="alone")
     assert not gpu.claim("other", turn="shared")
     gpu.now += LONG_TURN_SECONDS
     assert gpu.granted("other") and not gpu.granted("timer")
-    gpu.scheduler.leave("hang")
+    gpu.scheduler.leave("long")
     gpu.now += 2 * LONG_TURN_SECONDS
     assert not gpu.claim("late", turn="shared")
     assert gpu.claim("other") and gpu.granted("timer") and not gpu.granted("late")
+
+
+def test_while_a_timer_waits_a_possible_hang_gets_the_gpu_to_itself_for_as_long_as_it_says_so():
+    gpu = Gpu()
+    assert gpu.claim("hang", turn="shared")
+    gpu.now += LONG_TURN_SECONDS
+    assert gpu.claim("hang", turn="shared", on_trial=True)
+    assert gpu.claim("other", turn="shared") and gpu.claim("other")
+    assert not gpu.claim("timer", turn="alone") and not gpu.claim("other", turn="shared")
+    gpu.now += LONG_TURN_SECONDS
+    assert gpu.granted("other") and not gpu.granted("timer")
 
 
 @pytest.fixture

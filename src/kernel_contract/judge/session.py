@@ -163,7 +163,8 @@ class Session:
     def _grant(self, reply: Reply) -> None:
         assert reply.needs
         if reply.busy:
-            self._on_device = self._on_device * (reply.busy > 1) + protocol.BUSY_SECONDS / self._lease.sharers()
+            sharers = self._lease.sharers(on_trial=self.device_seconds <= FIRST_DEVICE_SECONDS)
+            self._on_device = self._on_device * (reply.busy > 1) + protocol.BUSY_SECONDS / sharers
             if self._on_device > self.device_seconds:
                 self.runner.end()
                 raise Overdue(f"its kernels timed out after {self.device_seconds:.3g} s on the GPU")

@@ -77,9 +77,9 @@ class Lease:
         """Whether, by its last claim, another judge was waiting for memory."""
         return self._notice.memory_wanted
 
-    def sharers(self) -> int:
+    def sharers(self, *, on_trial: bool = False) -> int:
         """How many judges, this one included, may be running kernels now. The GPU gives each an equal time slice."""
-        self._claim()
+        self._claim(on_trial=on_trial)
         return self._notice.sharers
 
     @contextmanager
@@ -107,7 +107,7 @@ class Lease:
         self._channel = None
 
     def _claim(self, **changes: Any) -> None:
-        wanted = self._held.model_copy(update=changes)
+        wanted = self._held.model_copy(update={"on_trial": False} | changes)
         for losses in range(1, _MOST_LOSSES + 1) if self._address else ():
             try:
                 if not self._channel:

@@ -24,6 +24,7 @@ class Claim(BaseModel):
     memory: NonNegativeInt = 0
     turn: Turn = "none"
     squeezing: bool = False  # Other judges are to give up what they keep warm.
+    on_trial: bool = False  # Its kernels may be a hang, and a few seconds with no other calls would settle that.
     restated: bool = False  # An earlier scheduler granted all this, and has died.
 
 
@@ -137,8 +138,9 @@ class Scheduler:
 
     @staticmethod
     def _grant_turns(judges: list[_Judge], now: float) -> None:
-        """In order of asking. But while a timer waits for one long call, which may be a hang, the others go on."""
+        """In order of asking. While a timer waits for one long call the others go on, unless that prolongs a trial."""
         holders = [judge for judge in judges if judge.turn != "none"]
+        trial = any(holder.claim.on_trial and now < holder.asked + LONG_TURN_SECONDS for holder in holders)
         long_ago: float | None = None  # Once a timer waits: a turn from before this is a long one.
         for judge in sorted((judge for judge in judges if judge.lacks_turn), key=lambda judge: judge.asked):
             if any(holder.turn == "alone" for holder in holders):
@@ -147,7 +149,7 @@ class Scheduler:
                 admitted = not holders
                 long_ago = min(judge.asked, now - LONG_TURN_SECONDS) if long_ago is None else long_ago
             else:
-                admitted = long_ago is None or any(holder.turn_since <= long_ago for holder in holders)
+                admitted = long_ago is None or (not trial and any(each.turn_since <= long_ago for each in holders))
             if admitted:
                 judge.turn, judge.turn_since = judge.claim.turn, now
                 holders.append(judge)
