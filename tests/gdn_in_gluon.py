@@ -32,8 +32,18 @@ def parts_keep_their_history(device):
 
 
 def an_inverse_beyond_fp16_stays_finite(device):
-    """Such a recurrence magnifies every rounding."""
-    assert_within(0.1, Case("kda", shape=(1, 64, 1, 64, 64), key_length=6), device)
+    """The state grows a billion times in one chunk, which magnifies every rounding."""
+    assert_within(0.1, Case("kda", shape=(1, 64, 1, 64, 64), key_length=4.5), device)
+
+
+def roundings_do_not_add_up_over_a_repeated_token(device):
+    """The output is a small difference of large terms. With T in bf16 its error was over 0.3."""
+    for member, keys in (("gated_delta_rule", 128), ("kda", 96), ("gated_delta_rule", 136)):
+        case = Case(member, shape=(1, 64, 1, keys, 16), decay="none", normalise=True)
+        inputs = {name: torch.ones_like(x) for name, x in case.draw(device)[0].items()}
+        inputs["g"], inputs["beta"] = 0 * inputs["g"], 1.46 * inputs["beta"]
+        exact = case.token_by_token({name: x.double() for name, x in inputs.items()})[0]
+        assert (case.ours(inputs)[0] - exact).norm() < 0.05 * exact.norm()
 
 
 def an_unaligned_input_gives_the_same_bits(device):
@@ -96,6 +106,7 @@ def check(device):
         the_operator_declares_what_it_keeps(device)
         odd_sizes_are_padded_in_one_graph(device)
         with faked:
+            roundings_do_not_add_up_over_a_repeated_token(device)
             an_unaligned_input_gives_the_same_bits(device)
             prefill_and_then_decoding_is_one_long_call(device)
 

@@ -7,6 +7,7 @@ import torch
 from candidates import FAULTS, as_candidate
 from sources import elementwise, problem
 from typer.testing import CliRunner
+from variants import VARIANTS
 
 from kernel_contract import KernelContractEnv, gdn_ref, list_tasks, sample_tasks
 from kernel_contract.cli.app import app
@@ -67,6 +68,15 @@ def test_a_gold_evaluation_gets_the_prompt_and_a_runner_cannot_read_the_kernels(
 
 def test_every_seeded_fault_changes_the_candidate():
     assert len({as_candidate(GOLD[1], fault) for fault in (None, *FAULTS)}) == len(FAULTS) + 1 >= 9
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_is_a_task_that_leaves_the_gold_tasks_domain(name):
+    task = Task(Problem("p.py", VARIANTS[name].problem), torch.device("cpu"), "contract")
+    domain = task.problem.contract.domain
+    assert domain["key_size"][1] > 128 or domain["beta"][1] > 1
+    assert task.backward == ("decoding" not in name) and not task.problem.contract.baseline
+    assert f"return {VARIANTS[name].function}(" in as_candidate(name) and hasattr(gdn_ref, VARIANTS[name].function)
 
 
 def test_the_joined_modules_define_no_name_twice():

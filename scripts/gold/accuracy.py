@@ -50,6 +50,7 @@ def large_cases() -> Iterator[Case]:
         for dtype, batch in (("bfloat16", 2), ("bfloat16", 16), ("float32", 2)):
             yield from (Case(member, dtype, (batch, 200, 16, *sizes)) for sizes in ((256, 256), (192, 96), (96, 192)))
     for member in ("kda", "gated_delta_rule"):
+        yield Case(member, shape=(1, 512, 16, 256, 192), group=2, normalise=True)
         yield from (Case(member, shape=(1, 2048, 8, 96, 192), decay=name, most_beta=2) for name in ("none", "weak"))
         yield from (
             Case(member, "bfloat16", (1, 2048, 8, n, n), "none", True, most_beta=2) for n in (64, 100, 128, 136, 256)

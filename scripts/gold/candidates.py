@@ -1,4 +1,4 @@
-"""Judge gdn_ref on the gold tasks as an ordinary candidate, whole and with seeded faults.
+"""Judge gdn_ref as an ordinary candidate on the gold tasks and their variants, whole and with seeded faults.
 
 A runner cannot read the package, so its modules are joined into one file.
 """
@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from variants import VARIANTS
 
 from kernel_contract import Verifier, gdn_ref
 from kernel_contract.verifier.parallel import in_order
@@ -51,24 +52,25 @@ def as_candidate(task: str, fault: str | None = None, *, gluon: bool = True) -> 
         source = source.replace(old, new)
     if fault or not gluon:
         source += "\ndef runs_gluon(device):\n    return False"
-    return f"{source}\nModelNew = {CLASSES[task]}\n"
+    return source + (VARIANTS[task].model if task in VARIANTS else f"\nModelNew = {CLASSES[task]}\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*CLASSES, *FAULTS], help="tasks and faults")
+    parser.add_argument("--only", nargs="+", choices=[*CLASSES, *VARIANTS, *FAULTS], help="tasks, variants and faults")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--untimed", action="store_true")
     options = parser.parse_args()
     on_gpu = options.device != "cpu" and torch.cuda.is_available()  # The CPU path cannot interpret Gluon.
-    work = {task: (task, None) for task in CLASSES} | {fault: ("gdn2_backward", fault) for fault in FAULTS}
+    work = {task: (task, None) for task in CLASSES | VARIANTS} | {fault: ("gdn2_backward", fault) for fault in FAULTS}
 
     def judge(job: tuple[int, str]) -> bool:
         seed, name = job
         task, fault = work[name]
-        verdict = verifier.verify(task, as_candidate(task, fault, gluon=on_gpu), seed=seed)
+        problem = VARIANTS[task].problem if task in VARIANTS else task
+        verdict = verifier.verify(problem, as_candidate(task, fault, gluon=on_gpu), seed=seed)
         passed = sum(gate.status == "pass" for gate in verdict.gates.values())
         figures = f"{passed} gates pass, speedup {verdict.speedup}, {verdict.seconds:.0f} s"
         lines = [f"{name}, seed {seed}: {verdict.outcome}, {figures}"]

@@ -30,8 +30,11 @@ class Config(NamedTuple):
     gluon: bool = False  # Whether the kernels in hopper/ stand in for their twins.
     scalar: bool = False  # Whether the kernels of scalar_scans.py and scalar_gradients.py serve.
     descriptors: bool = False
-    inverse_parts: int = 1  # Tiles whose sum is T. Short keys overlap, so it has large entries.
     dtype: torch.dtype = torch.bfloat16  # Of the work tensors.
+
+    @property
+    def inverse_dtype(self) -> torch.dtype:
+        return torch.float16 if self.dtype == torch.bfloat16 else self.dtype
 
 
 _CHANNEL_DECAY = Config(32, 64, 64, 32, stages=3, output_stages=2)
@@ -79,6 +82,5 @@ def choose(q: torch.Tensor, geometry: Geometry, *, erases: bool, decay_width: in
     if geometry.key_size > 128:  # Its tiles are twice as large, and the scalar scans' do not fit in tensor memory.
         config = (_CHANNEL_DECAY if cuda_capability_geq(10) else config)._replace(stages=1, output_stages=1)
     if runs_gluon(q.device) and (decay_width > 1 or (erases and geometry.key_size <= 128)):
-        short = decay_width > 1 and geometry.key_size < 128
-        config = config._replace(gluon=True, gradient_keys=64, inverse_parts=1 + short)
+        config = config._replace(gluon=True, gradient_keys=64)
     return config._replace(descriptors=True) if geometry.slots >= _SLOTS_FOR_DESCRIPTORS else config

@@ -14,7 +14,7 @@ from kernel_contract.gdn_ref.pairs import pair_kernel
 from kernel_contract.gdn_ref.parts import JOINED_COLUMNS, join_kernel
 from kernel_contract.gdn_ref.row_gradients import row_gradient_kernel
 from kernel_contract.gdn_ref.scans import STRIP, scan_kernel
-from kernel_contract.gdn_ref.tiles import NOTE_SIZE
+from kernel_contract.gdn_ref.tiles import NOTE_SIZE, NOTE_T_UNIT
 from kernel_contract.gdn_ref.value_gradients import value_gradient_kernel
 
 Tensor = torch.Tensor
@@ -73,12 +73,14 @@ class Launcher:
     def __init__(
         self, x: Operands, config: Config, geometry: Geometry, scale: float, normalise: bool, notes: Tensor | None
     ) -> None:
-        """A backward gets the forward's `notes`, if they are kept."""
+        """A backward gets the forward's `notes`."""
         self._x, self._config, self._geometry, self._scale, self._normalise = x, config, geometry, scale, normalise
         self._erases, self._slots, self._dtype = x.b is not None, geometry.slots, config.dtype
         self._g_width, self._b_width, self._w_width = width_of(x.g), width_of(x.b), width_of(x.w)
         self._keys, self._values = geometry.padded_keys, geometry.padded_values
-        self._notes = self._work(NOTE_SIZE.value, dtype=torch.float32) if notes is None else notes
+        self._notes = notes if notes is not None and config.scalar else self._work(NOTE_SIZE.value, dtype=torch.float32)
+        if notes is not None and not config.scalar and self._erases:  # It writes all the others again.
+            self._notes[:, NOTE_T_UNIT.value :] = notes[:, NOTE_T_UNIT.value :]
         self._where = geometry.chunk_table, geometry.length, geometry.heads
         widths = geometry.key_size, self._g_width, self._b_width
         self._key_side = x.q, x.k, x.g, x.b, self._notes, *self._where, scale, *widths, normalise, geometry.group
@@ -87,8 +89,8 @@ class Launcher:
         self._strips = self._values // STRIP.value
 
     def forward(self, output_final_state: bool) -> Tensors:
-        """The output and the final state, and then what the backward needs: P, T, any summaries and any notes."""
-        x, pairs = self._x, self._pairs(self._config.inverse_parts)
+        """The output and the final state, and then what the backward needs: P, T, any summaries and the notes."""
+        x, pairs = self._x, self._pairs(self._config.inverse_dtype)
         out, tiles, summaries = torch.empty_like(x.v), (*self._edges_and_pairs(pairs), *pairs), None
         final = out.new_empty(self._geometry.state_shape, dtype=torch.float32) if output_final_state else None
         onward = Onward(x.initial_state, final, out=out)
@@ -98,7 +100,7 @@ class Launcher:
             self._join(maps, maps, starts, x.initial_state, final)
             onward = Onward(starts, out=out)
         self._scan(tiles, onward, Reverse())
-        return out, final, *pairs, summaries, self._notes if self._config.scalar else None
+        return out, final, *pairs, summaries, self._notes
 
     def backward(self, pairs: Pairs, summaries: Tensor | None, dout: Tensor, dfinal: Tensor | None) -> Tensors:
         """The gradients of q, k, v, g, b, w and the initial state. A scalar gate's whole gradient comes as b's."""
@@ -139,8 +141,8 @@ class Launcher:
     def _work(self, *tile: int, dtype: torch.dtype | None = None) -> Tensor:
         return self._x.q.new_empty((self._slots, *tile), dtype=dtype or self._dtype)
 
-    def _pairs(self, parts: int = 1) -> Pairs:
-        return self._work(STEPS, STEPS), self._work(parts * STEPS, STEPS) if self._erases else None
+    def _pairs(self, t_dtype: torch.dtype | None = None) -> Pairs:
+        return self._work(STEPS, STEPS), self._work(STEPS, STEPS, dtype=t_dtype) if self._erases else None
 
     def _new_edges(self, es_dtype: torch.dtype | None = None) -> Tensors:
         tile, half = (STEPS, self._keys), self._erases and self._dtype == torch.bfloat16

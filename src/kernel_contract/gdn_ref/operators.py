@@ -41,9 +41,9 @@ def _forward_shapes(*given: Any) -> list[Tensor]:
     if not options.by_token:
         config = choose(q, geometry, erases=b is not None, decay_width=width_of(g))
         p = q.new_empty((geometry.slots, STEPS, STEPS), dtype=config.dtype)
-        results += p, None if b is None else p.new_empty((geometry.slots, config.inverse_parts * STEPS, STEPS))
+        results += p, None if b is None else torch.empty_like(p, dtype=config.inverse_dtype)
         results.append(q.new_empty(geometry.summary_shape, dtype=torch.float32) if geometry.parts > 1 else None)
-        results.append(q.new_empty((geometry.slots, NOTE_SIZE.value), dtype=torch.float32) if config.scalar else None)
+        results.append(q.new_empty((geometry.slots, NOTE_SIZE.value), dtype=torch.float32))
         results += [] if cu_seqlens is None else new_tables(q, geometry)
     return _filled(results, _RESULTS, q)
 

@@ -3,7 +3,8 @@
 
     P = scale <q, k> for s <= t        A = <e, k> for s < t        T = (I + A)^-1        all [CHUNK, CHUNK]
 
-T is stored without its unit diagonal. The scans add that part in fp32, which saves each a rounding.
+Where keys are alike, the terms of a row of T nearly cancel, and the roundings of all rows add up. So T is never in
+bf16, but in fp16. An fp32 T is stored without its unit diagonal, which the scans add with no rounding.
 """
 
 import triton
@@ -21,8 +22,11 @@ from kernel_contract.gdn_ref.tiles import (
     CHUNK,
     NOTE_K_FACTOR,
     NOTE_Q_FACTOR,
+    NOTE_T_UNIT,
+    TOP_OF_HALF,
     dot,
     find_chunk,
+    fit_to_half,
     load_input,
     load_steps,
     load_unit,
@@ -33,13 +37,22 @@ from kernel_contract.gdn_ref.tiles import (
 
 
 @triton.jit
+def dot_rounded(a, b, PRECISION: tl.constexpr):
+    """Tensor cores cut an operand short. With the bits that they drop counted twice, that rounds it to the nearest."""
+    if PRECISION == "tf32":
+        a += a - (a.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        b += b - (b.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    return tl.dot(a, b, input_precision=PRECISION)
+
+
+@triton.jit
 def invert(a, PRECISION: tl.constexpr):
     """(I + a)^-1 for a strictly lower triangle, by block substitution. Each level joins neighbouring blocks."""
     t, s = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(t == s, 1.0, tl.where((t ^ s) == 1, -a, 0.0))
     for level in range(1, TOP_LEVEL + 1):
-        joins = tl.dot(tl.where((t ^ s) >> level == 1, a, 0.0), inverse, input_precision=PRECISION)
-        inverse -= tl.dot(inverse, joins, input_precision=PRECISION)
+        joins = dot_rounded(tl.where((t ^ s) >> level == 1, a, 0.0), inverse, PRECISION)
+        inverse -= dot_rounded(inverse, joins, PRECISION)
     return inverse
 
 
@@ -107,4 +120,11 @@ def pair_kernel(
             a = a * load_steps(B, chunk)[:, None] * decay
     tl.store(pair_tile(P, slot), tl.where(s <= t, p, 0.0))
     if BD:
-        tl.store(pair_tile(T, slot), tl.where(s < t, invert(tl.where(s < t, a, 0.0), precision), 0.0))
+        inverse = invert(tl.where(s < t, a, 0.0), precision)
+        if T.dtype.element_ty == tl.float16:
+            factor, unit = fit_to_half(tl.sum(tl.abs(inverse)), TOP_OF_HALF)
+            tl.store(notes + NOTE_T_UNIT + steps, unit)
+            inverse = tl.where(s <= t, inverse * factor, 0.0)
+        else:
+            inverse = tl.where(s < t, inverse, 0.0)
+        tl.store(pair_tile(T, slot), inverse)

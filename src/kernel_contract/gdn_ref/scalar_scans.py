@@ -12,6 +12,7 @@ from kernel_contract.gdn_ref.edges import measure_rows
 from kernel_contract.gdn_ref.scans import (
     STRIP,
     dot_in_parts,
+    dot_inverse,
     find_sequence,
     load_note,
     load_state,
@@ -30,6 +31,7 @@ from kernel_contract.gdn_ref.tiles import (
     NOTE_Q_FACTOR,
     NOTE_QS_FACTOR,
     NOTE_SINCE_START,
+    NOTE_T_UNIT,
     NOTE_UNTIL_END,
     dot,
     find_chunk,
@@ -166,7 +168,8 @@ def scalar_scan_kernel(
             if T is not None:
                 update *= load_field(NOTES, slot, NOTE_BETA, DESCRIBED)[None, :]
                 update += dot(before, tl.trans(k)) * load_field(NOTES, slot, NOTE_ES_FACTOR, DESCRIBED)[None, :]
-                update = dot_in_parts(update, tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), update, exact)
+                t_unit = load_field(NOTES, slot, NOTE_T_UNIT, DESCRIBED)
+                update = dot_inverse(update, tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), t_unit)
             if U is not None:
                 store_tokens(U, update.to(tl.bfloat16), chunk, place, VD, DESCRIBED)
             if OUT is not None:
@@ -191,7 +194,8 @@ def scalar_scan_kernel(
             dr = dot(dout, load_tile(P, slot, CHUNK, DESCRIBED), dr)
             read = dot(dout, identity) * load_field(NOTES, slot, NOTE_QS_FACTOR, DESCRIBED)[None, :]
             if T is not None:
-                dr = dot_in_parts(dr, load_tile(T, slot, CHUNK, DESCRIBED), dr, exact)
+                t_unit = load_field(NOTES, slot, NOTE_T_UNIT, DESCRIBED)
+                dr = dot_inverse(dr, load_tile(T, slot, CHUNK, DESCRIBED), t_unit)
             if DR is not None:
                 store_tokens(DR, dr.to(tl.bfloat16), chunk, place, VD, DESCRIBED)
             dstate *= load_field(NOTES, slot, NOTE_FADE, DESCRIBED)[:, None]

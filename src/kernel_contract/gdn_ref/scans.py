@@ -19,6 +19,8 @@ from kernel_contract.gdn_ref.tiles import (
     NOTE_ES_UNIT,
     NOTE_FADE,
     NOTE_KS_UNIT,
+    NOTE_T_UNIT,
+    TOP_OF_HALF,
     dot,
     fit_to_half,
     load_input,
@@ -31,14 +33,20 @@ STRIP = tl.constexpr(64)
 
 
 @triton.jit
-def dot_keys(x, keys, keys_unit):
+def dot_keys(x, keys, keys_unit, TARGET: tl.constexpr = 0):
     """x times a tile of KS. To meet an fp16 tile, each row of x is brought into fp16's range."""
     if keys.dtype == tl.float16:
-        factor, unit = fit_to_half(tl.max(tl.abs(x), 1), 0)
+        factor, unit = fit_to_half(tl.max(tl.abs(x), 1), TARGET)
         product = dot((x * factor[:, None]).to(tl.float16), keys) * (unit * keys_unit)[:, None]
     else:
         product = dot(x.to(keys.dtype), keys)
     return product
+
+
+@triton.jit
+def dot_inverse(x, tile, unit):
+    """With a tile of T. See pairs.py."""
+    return dot_keys(x, tile, unit, TOP_OF_HALF) if tile.dtype == tl.float16 else dot(x, tile, x)
 
 
 @triton.jit
@@ -190,7 +198,8 @@ def scan_kernel(
                 else:
                     written = transposed(v, identity) * transposed(load_input(W, chunk, columns, WD), identity)
                 residual = dot_erased(state, tl.trans(load_tile(ES, slot, KP, DESCRIBED)), written, NOTES, slot, exact)
-                update = dot_in_parts(residual, tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), residual, exact)
+                t_unit = load_note(NOTES, slot, NOTE_T_UNIT, STRIP)
+                update = dot_inverse(residual, tl.trans(load_tile(T, slot, CHUNK, DESCRIBED)), t_unit)
             state *= fade[None, :]
             if OUT is not None:
                 out = dot(before, tl.trans(load_tile(QS, slot, KP, DESCRIBED)))
@@ -215,7 +224,7 @@ def scan_kernel(
             dstate = dstate * fade[None, :]
             dstate = dot(dout, load_tile(QS, slot, KP, DESCRIBED), dstate)
             if WD:
-                dr = dot_in_parts(dr, load_tile(T, slot, CHUNK, DESCRIBED), dr, exact)
+                dr = dot_inverse(dr, load_tile(T, slot, CHUNK, DESCRIBED), load_note(NOTES, slot, NOTE_T_UNIT, STRIP))
                 dstate = dot_erased(dr, load_tile(ES, slot, KP, DESCRIBED), dstate, NOTES, slot, exact)
             if DR is not None:
                 store_input(DR, tl.trans(dr.to(DR.dtype.element_ty)), chunk, columns, VD)

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 CHUNK = tl.constexpr(64)
+TOP_OF_HALF = tl.constexpr(14)  # As a TARGET for `fit_to_half`, it leaves the most room below.
 # Each slot has a row of fp32 notes. These are where its fields start.
 NOTE_FADE = tl.constexpr(0)  # Each key's decay over the whole chunk.
 NOTE_Q_FACTOR = tl.constexpr(256)  # Each step's inverse norm.
@@ -24,7 +25,8 @@ NOTE_ES_FACTOR = tl.constexpr(768)
 NOTE_KS_FACTOR = tl.constexpr(832)
 NOTE_TOTAL = tl.constexpr(896)  # A scalar decay's running total, in powers of two. Only hopper/ has it.
 NOTE_ROOM = tl.constexpr(960)  # The log of the largest factor that the slot's values can take, 64 times over.
-NOTE_SIZE = tl.constexpr(1024)
+NOTE_T_UNIT = tl.constexpr(1024)  # As NOTE_KS_UNIT, for an fp16 T.
+NOTE_SIZE = tl.constexpr(1088)
 NOTE_ES_UNIT = NOTE_ES_FACTOR  # As NOTE_KS_UNIT, where hopper/ has a decay for each channel.
 
 

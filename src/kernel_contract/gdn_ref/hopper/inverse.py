@@ -12,11 +12,10 @@ from kernel_contract.gdn_ref.hopper.shared import (
     product,
     product_layout,
     publish,
+    write_note,
     write_work,
 )
-from kernel_contract.gdn_ref.tiles import (
-    CHUNK,
-)
+from kernel_contract.gdn_ref.tiles import CHUNK, NOTE_T_UNIT, TOP_OF_HALF, fit_to_half
 
 _HALF_MAX = gl.constexpr(65504.0)
 
@@ -53,14 +52,15 @@ def substitute(tile):
 
 
 @gluon.jit
-def write_inverse(T, a, slot, PARTS: gl.constexpr = 1):
+def write_inverse(T, a, slot, notes):
     t, s = places(CHUNK, product_layout(CHUNK, 4))
     kept = new_tile(gl.float32)
     kept.store(a)
     inverse = join_blocks(a)
-    if not gl.sum(gl.abs(inverse)) < _HALF_MAX:  # Only a recurrence that grows without bound gets there.
+    size = gl.sum(gl.abs(inverse))
+    if not size < _HALF_MAX:  # Only a recurrence that grows without bound gets there.
         inverse = substitute(kept)
-    inverse = gl.where(s < t, inverse, 0.0)
-    write_work(T, inverse, slot * PARTS)
-    if PARTS == 2:
-        write_work(T, inverse - inverse.to(gl.bfloat16).to(gl.float32), slot * 2 + 1)
+        size = gl.sum(gl.abs(inverse))
+    factor, unit = fit_to_half(size, TOP_OF_HALF)
+    write_note(notes + NOTE_T_UNIT, unit)
+    write_work(T, gl.where(s <= t, inverse * factor, 0.0), slot)

@@ -15,7 +15,7 @@ from kernel_contract.gdn_ref.scalar_launchers import ScalarLauncher
 class HopperLauncher(Launcher):
     def _edges_and_pairs(self, pairs: Tensors) -> Tensors:
         edges = self._new_edges(torch.float16)
-        hopper_pair_kernel[(self._slots,)](*self._key_side, self._keys, self._config.inverse_parts, *edges, *pairs)
+        hopper_pair_kernel[(self._slots,)](*self._key_side, self._keys, *edges, *pairs)
         return edges
 
     def _edges(self) -> Tensors:
@@ -28,9 +28,7 @@ class HopperLauncher(Launcher):
             super()._launch_scan(grid, sizes, tiles, onward, reverse)
             return
         given = self._notes, *tiles[3:], *tiles[:3], self._x.w
-        hopper_scan_kernel[grid](
-            *sizes, self._geometry.group, self._w_width, self._config.inverse_parts, *onward, *reverse, self._x.v, given
-        )
+        hopper_scan_kernel[grid](*sizes, self._geometry.group, self._w_width, *onward, *reverse, self._x.v, given)
 
     def _key_gradients(self, tensors: Tensors) -> None:
         pieces, geometry = self._slots * (self._keys // self._key_block), self._geometry
@@ -50,7 +48,7 @@ class HopperScalarLauncher(ScalarLauncher):
     ) -> None:
         x = self._x
         hopper_scan_kernel[grid](
-            *sizes, self._geometry.group, 1, 1, *onward, *reverse, x.v, (self._notes, *tiles, x.q, x.k)
+            *sizes, self._geometry.group, 1, *onward, *reverse, x.v, (self._notes, *tiles, x.q, x.k)
         )
 
     def _input_gradients(self, scanned: Tensors) -> Tensors:

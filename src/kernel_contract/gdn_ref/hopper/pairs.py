@@ -93,7 +93,6 @@ def hopper_pair_kernel(
     NORMALISE: gl.constexpr,
     GROUP: gl.constexpr,
     KP: gl.constexpr,
-    PARTS: gl.constexpr,
     QS,
     ES,
     KS,
@@ -184,4 +183,4 @@ def hopper_pair_kernel(
     if P is not None:
         write_work(P, gl.where(s < t, p, gl.where(s == t, diagonal[:, None], 0.0)), slot)
         if BD:
-            write_inverse(T, gl.where(s < t, a, 0.0), slot, PARTS)
+            write_inverse(T, gl.where(s < t, a, 0.0), slot, notes)

@@ -108,4 +108,4 @@ def hopper_scalar_pair_kernel(
     write_note(notes + NOTE_KS_FACTOR, k_factor * gl.exp2(whole - total))
     t, s = places(CHUNK, layout)
     write_work(P, gl.where(s <= t, p * scale * weights, 0.0), slot)
-    write_inverse(T, gl.where(s < t, a * by_row(betas, layout) * weights, 0.0), slot)
+    write_inverse(T, gl.where(s < t, a * by_row(betas, layout) * weights, 0.0), slot, notes)

@@ -37,6 +37,7 @@ from kernel_contract.gdn_ref.tiles import (
     NOTE_KS_FACTOR,
     NOTE_KS_UNIT,
     NOTE_QS_FACTOR,
+    NOTE_T_UNIT,
     of_keys,
 )
 
@@ -50,7 +51,6 @@ class ScanKind(NamedTuple):
     padded_values: int
     group: int
     write_width: int
-    inverse_parts: int
     scalar: bool
     reverse: bool
     keeps: bool  # The states, and U or dR.
@@ -70,13 +70,14 @@ def new_ring(W, kind: gl.constexpr):
     """In the order of steps.py. The compiler drops the tiles that a scan does not use."""
     count: gl.constexpr = kind.stages
     width: gl.constexpr = kind.padded_keys
-    ring = new_tiles(count), new_tiles(count, width), new_tiles(count), new_tiles(count)
+    ring = new_tiles(count), new_tiles(count, width), new_tiles(count, TILE, gl.float16), new_tiles(count)
+    ring += new_notes(1, count)
     if kind.scalar:
         ring += new_tiles(count, width), new_tiles(count, width)
         ring += new_notes(5, count)
     else:
         ring += new_tiles(count, width, gl.float16), new_tiles(count, width), new_tiles(count, width, gl.float16)
-        ring += new_tiles(count, TILE, W.dtype.element_ty), new_tiles(count)
+        ring += (new_tiles(count, TILE, W.dtype.element_ty),)
         ring += new_notes(1, count, width) + new_notes(3, count)
     return ring
 
@@ -112,16 +113,14 @@ def fetch_scalar_keys(stage, tensors, NOTES, slot, chunk, kind: gl.constexpr):
 
 
 @gluon.jit
-def fetch_edges(stage, tensors, NOTES, T, slot, chunk, kind: gl.constexpr):
-    es, qs, ks, w, t_rest, fade, es_unit, ks_unit, beta = stage
+def fetch_edges(stage, tensors, NOTES, slot, chunk, kind: gl.constexpr):
+    es, qs, ks, w, fade, es_unit, ks_unit, beta = stage
     QS, ES, KS, W = tensors
     fetch_work(es, ES, slot, 0, 0, CHUNK, kind.padded_keys)
     fetch_work(ks, KS, slot, 0, 0, CHUNK, kind.padded_keys)
     fetch_note(fade, NOTES, slot, NOTE_FADE)
     fetch_note(es_unit, NOTES, slot, NOTE_ES_UNIT)
     fetch_note(ks_unit, NOTES, slot, NOTE_KS_UNIT)
-    if kind.inverse_parts == 2:
-        fetch_work(t_rest, T, slot * 2 + 1)
     if kind.reads:
         fetch_work(qs, QS, slot, 0, 0, CHUNK, kind.padded_keys)
     if not kind.reverse and kind.write_width == 1:
@@ -137,13 +136,14 @@ def fill(ring, filled, sequence, turn, VALUES, given, kind: gl.constexpr):
         stage = at_stage(ring, turn % kind.stages)
         slot, chunk = chunk_at(sequence, turn, kind.reverse)
         fetch_tokens(stage[0], VALUES, chunk, gl.program_id(1) * TILE, kind.value_size)
-        fetch_work(stage[2], T, slot * kind.inverse_parts)
+        fetch_work(stage[2], T, slot)
+        fetch_note(stage[4], NOTES, slot, NOTE_T_UNIT)
         if kind.reads:
             fetch_work(stage[3], P, slot)
         if kind.scalar:
-            fetch_scalar_keys(stage[4:], given[3:], NOTES, slot, chunk, kind)
+            fetch_scalar_keys(stage[5:], given[3:], NOTES, slot, chunk, kind)
         else:
-            fetch_edges(stage[4:], given[3:], NOTES, T, slot, chunk, kind)
+            fetch_edges(stage[5:], given[3:], NOTES, slot, chunk, kind)
         async_copy.mbarrier_arrive(filled.index(turn % kind.stages), increment_count=False)
 
 
@@ -237,7 +237,6 @@ def hopper_scan_kernel(
     ONWARD: gl.constexpr,
     GROUP: gl.constexpr,
     WD: gl.constexpr,
-    PARTS: gl.constexpr,
     INITIAL,
     FINAL,
     STATES,
@@ -252,7 +251,7 @@ def hopper_scan_kernel(
     given,
 ):
     """It is `given` the notes, P and T, and then q and k under a scalar decay, and otherwise QS, ES, KS and w."""
-    sizes: gl.constexpr = (KD, VD, KP, VP, GROUP, WD, PARTS, len(given) == 5)
+    sizes: gl.constexpr = (KD, VD, KP, VP, GROUP, WD, len(given) == 5)
     origin, count, first_slot = find_sequence(gl.program_id(0), SEQUENCES, length, heads, span)
     sequence = origin, heads, count, first_slot
     if ONWARD and gl.program_id(2) == 0:

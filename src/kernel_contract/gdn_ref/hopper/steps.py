@@ -5,7 +5,7 @@ output there.
 
 Where beta is above 1 and nothing decays, roundings stay in the state for long and add up. So the backward's products
 take their operands in two bf16 parts, or in fp16. Short keys overlap more, so with them the forward takes
-parts too.
+parts too. A product with T is always in fp16.
 """
 
 from triton.experimental import gluon
@@ -20,7 +20,7 @@ from kernel_contract.gdn_ref.hopper.shared import (
     product_layout,
     start_product,
 )
-from kernel_contract.gdn_ref.tiles import CHUNK, fit_to_half
+from kernel_contract.gdn_ref.tiles import CHUNK, TOP_OF_HALF, fit_to_half
 
 _SHORT = gl.constexpr(96)
 
@@ -35,17 +35,11 @@ def start_in_parts(x, tile, total, EXACT: gl.constexpr):
 
 
 @gluon.jit
-def start_inverse(x, t, t_rest, kind: gl.constexpr):
-    """x times T, whose unit diagonal is not stored."""
-    return start_in_parts(x, t, start_product(x, t_rest, x) if kind.inverse_parts == 2 else x, kind.keeps)
-
-
-@gluon.jit
-def start_in_half(x, tile, units):
+def start_in_half(x, tile, units, TARGET: gl.constexpr = 0):
     """With an fp16 tile. Also gives each row's unit, in which the product is counted."""
     width: gl.constexpr = tile.shape[1]
     rows: gl.constexpr = gl.SliceLayout(1, product_layout(width, 4))
-    factor, unit = fit_to_half(gl.max(gl.abs(x), 1), 0)
+    factor, unit = fit_to_half(gl.max(gl.abs(x), 1), TARGET)
     return start_product(x * factor[:, None], tile), (gl.convert_layout(unit, rows) * units.load(rows))[:, None]
 
 
@@ -59,7 +53,7 @@ def scalar_step_onward(state, stage, kind: gl.constexpr):
     layout: gl.constexpr = product_layout(CHUNK, 4)
     wide: gl.constexpr = state.type.layout
     short: gl.constexpr = kind.key_size < _SHORT
-    values, kept, t, p, k, q, fade, es_factor, ks_factor, qs_factor, beta = stage
+    values, kept, t, p, t_unit, k, q, fade, es_factor, ks_factor, qs_factor, beta = stage
     if kind.keeps:
         kept.store(state.to(gl.bfloat16))
     known = start_in_parts(state, flipped(k), None, short)
@@ -69,11 +63,11 @@ def scalar_step_onward(state, stage, kind: gl.constexpr):
     state *= by_row(fade, wide)
     erasing = by_column(es_factor, layout)
     residual += warpgroup_mma_wait(1 if kind.reads else 0, (known,)) * erasing
-    update = start_in_parts(residual, flipped(t), residual, kind.keeps or short)
+    update, unit = start_in_half(residual, flipped(t), t_unit, TOP_OF_HALF)
     until_end = by_column(ks_factor, layout)
     if kind.reads:
-        out = warpgroup_mma_wait(2 if short else 1, (out,)) * by_column(qs_factor, layout)
-    update = warpgroup_mma_wait(0, (update,))
+        out = warpgroup_mma_wait(1, (out,)) * by_column(qs_factor, layout)
+    update = warpgroup_mma_wait(0, (update,)) * unit
     if kind.reads:
         out = start_product(update, flipped(p), out)
     state = start_in_parts(update * until_end, k, state, kind.keeps or short)
@@ -88,7 +82,7 @@ def scalar_step_onward(state, stage, kind: gl.constexpr):
 def scalar_step_back(dstate, stage, kind: gl.constexpr):
     layout: gl.constexpr = product_layout(CHUNK, 4)
     wide: gl.constexpr = dstate.type.layout
-    values, kept, t, p, k, q, fade, es_factor, ks_factor, qs_factor, _ = stage
+    values, kept, t, p, t_unit, k, q, fade, es_factor, ks_factor, qs_factor, _ = stage
     if kind.keeps:
         kept.store(dstate.to(gl.bfloat16))
     later = start_in_parts(dstate, flipped(k), None, kind.key_size < _SHORT)
@@ -97,8 +91,10 @@ def scalar_step_back(dstate, stage, kind: gl.constexpr):
     until_end = by_column(ks_factor, layout)
     later, direct = warpgroup_mma_wait(2 if kind.keeps else 1, (later, direct))
     du = direct + later * until_end
-    dr, erasing = start_in_parts(du, t, du, kind.keeps), by_column(es_factor, layout)
+    dr, unit = start_in_half(du, t, t_unit, TOP_OF_HALF)
+    erasing = by_column(es_factor, layout)
     dr, dstate = warpgroup_mma_wait(0, (dr, dstate))
+    dr *= unit
     dstate = start_in_parts(dr * erasing, k, dstate, kind.keeps)
     if kind.keeps:
         flipped(values).store(dr.to(gl.bfloat16))
@@ -108,13 +104,14 @@ def scalar_step_back(dstate, stage, kind: gl.constexpr):
 @gluon.jit
 def step_onward(state, stage, kind: gl.constexpr):
     wide: gl.constexpr = state.type.layout
-    values, kept, t, p, es, qs, ks, w, t_rest, fade, es_unit, ks_unit, beta = stage
+    values, kept, t, p, t_unit, es, qs, ks, w, fade, es_unit, ks_unit, beta = stage
     if kind.keeps:
         kept.store(state.to(gl.bfloat16))
     known, unit = start_in_half(state, flipped(es), es_unit)
     residual = by_value(values) * (by_column(beta, product_layout(CHUNK, 4)) if kind.write_width == 1 else by_value(w))
     residual += warpgroup_mma_wait(0, (known,)) * unit
-    update = warpgroup_mma_wait(0, (start_inverse(residual, flipped(t), flipped(t_rest), kind),))
+    update, unit = start_in_half(residual, flipped(t), t_unit, TOP_OF_HALF)
+    update = warpgroup_mma_wait(0, (update,)) * unit
     if kind.reads:
         out = start_product(update, flipped(p), start_product(state, flipped(qs)))
     change, unit = start_in_half(update, ks, ks_unit)
@@ -129,7 +126,7 @@ def step_onward(state, stage, kind: gl.constexpr):
 @gluon.jit
 def step_back(dstate, stage, kind: gl.constexpr):
     wide: gl.constexpr = dstate.type.layout
-    values, kept, t, p, es, qs, ks, _, t_rest, fade, es_unit, ks_unit, _ = stage
+    values, kept, t, p, t_unit, es, qs, ks, _, fade, es_unit, ks_unit, _ = stage
     if kind.keeps:
         kept.store(dstate.to(gl.bfloat16))
     direct = start_product(flipped(values), p)
@@ -137,7 +134,9 @@ def step_back(dstate, stage, kind: gl.constexpr):
     dstate = start_product(flipped(values), qs, dstate * by_column(fade, wide))
     later, direct = warpgroup_mma_wait(1, (later, direct))
     du = direct + later * unit
-    dr, dstate = warpgroup_mma_wait(0, (start_inverse(du, t, t_rest, kind), dstate))
+    dr, unit = start_in_half(du, t, t_unit, TOP_OF_HALF)
+    dr, dstate = warpgroup_mma_wait(0, (dr, dstate))
+    dr *= unit
     change, unit = start_in_half(dr, es, es_unit)
     if kind.keeps:
         flipped(values).store(dr.to(gl.bfloat16))
