@@ -70,10 +70,23 @@ def test_the_kernels_compile_for_blackwell_tensor_cores(member, count):
     assert len(scans) == count and not any(": 0 tcgen05" in line or " 0 tensor columns" in line for line in scans)
 
 
+@pytest.mark.cpu
+def test_grouped_heads_of_256_compile_to_nothing_that_ptxas_gets_wrong():
+    forward = """
+import resources, without_gpu, cases
+without_gpu.compile_only(90, lambda kernel: print(kernel.name, *resources.faults(kernel, 90)))
+case = cases.Case("gated_delta_rule", shape=(1, 512, 16, 256, 64), group=2)
+with without_gpu.as_if_on_gpu():
+    case.ours(case.draw("cpu")[0])
+"""
+    assert script("-c", forward).split() == ["factor_kernel", "pair_kernel", "scalar_scan_kernel"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("member", ["gdn2", "gated_delta_rule"])
-def test_the_compiled_kernels_match_fp64_and_repeat(member):
-    found, repeats = errors(Case(member, shape=(16, 200, 16, 128, 128), decay="mixed", normalise=True), "cuda")
+@pytest.mark.parametrize("shape", [(16, 200, 16, 128, 128), (1, 512, 16, 256, 192)])
+def test_the_compiled_kernels_match_fp64_and_repeat(member, shape):
+    found, repeats = errors(Case(member, shape=shape, decay="mixed", normalise=True, group=shape[3] // 128), "cuda")
     assert repeats and all(error < LIMITS["bfloat16"] for error in found.values()), found
 
 

@@ -47,10 +47,10 @@ def large_cases() -> Iterator[Case]:
         yield Case(member, shape=(16, 200, 16, 128, 128), normalise=True)  # Enough slots for tensor descriptors.
         yield Case(member, shape=(16, 200, 32, 128, 128), group=2, normalise=True)
         yield Case(member, shape=(1, 700, 30, 96, 192), group=3, normalise=True, borders=(0, 64, 65, 400, 700))
+        yield Case(member, shape=(1, 512, 16, 256, 192), group=2, normalise=True)
         for dtype, batch in (("bfloat16", 2), ("bfloat16", 16), ("float32", 2)):
             yield from (Case(member, dtype, (batch, 200, 16, *sizes)) for sizes in ((256, 256), (192, 96), (96, 192)))
     for member in ("kda", "gated_delta_rule"):
-        yield Case(member, shape=(1, 512, 16, 256, 192), group=2, normalise=True)
         yield from (Case(member, shape=(1, 2048, 8, 96, 192), decay=name, most_beta=2) for name in ("none", "weak"))
         yield from (
             Case(member, "bfloat16", (1, 2048, 8, n, n), "none", True, most_beta=2) for n in (64, 100, 128, 136, 256)

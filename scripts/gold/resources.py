@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,16 @@ INSTRUCTIONS = {90: "wgmma.mma_async", 100: "tcgen05.mma"}
 TENSOR_COLUMNS = 512
 
 
+def shifts_a_factor_two_ways(ptx: str) -> bool:
+    """As in (a * n) << 8 beside (b * n) << 3. ptxas 12.8 and 12.9 have shifted both by 8."""
+    products = {name: both for name, *both in re.findall(r"mul\.lo\.s32\s+(%r\d+), (%r\d+), (%r\d+);", ptx)}
+    amounts = defaultdict(set)
+    for name, amount in re.findall(r"shl\.b32\s+%r\d+, (%r\d+), (\d+);", ptx):
+        for factor in products.get(name, ()):
+            amounts[factor].add(amount)
+    return any(len(each) > 1 for each in amounts.values())
+
+
 def faults(kernel: Any, capability: int) -> Iterator[str]:
     if kernel.metadata.shared > compiler.SHARED_LIMIT:
         yield "too much shared memory"
@@ -24,6 +35,8 @@ def faults(kernel: Any, capability: int) -> Iterator[str]:
         yield "its products use older instructions"
     if capability == 90 and len(set(re.findall(r"swizzlingByteWidth = ([1-9]\d+)", kernel.asm["ttgir"]))) > 1:
         yield "operands of two swizzles, which ptxas 12.8 miscompiles"
+    if shifts_a_factor_two_ways(kernel.asm["ptx"]):
+        yield "products of one factor under two shifts, which ptxas miscompiles"
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """Tile sizes and launch options, chosen on Hopper. They follow from the sizes and dtype, so nothing autotunes.
 
 In one kernel, all operands that tensor cores read from shared memory must have rows of 128 bytes or more, or all of
-64. The ptxas in Triton 3.6 miscompiles a mixture. scripts/gold/resources.py checks that.
+64. The ptxas in Triton 3.6 miscompiles a mixture. It also mixes up shifts that LLVM moves out of a row's stride, so
+`input_tile` hides the stride behind a maximum. scripts/gold/resources.py checks for both.
 """
 
 from functools import cache

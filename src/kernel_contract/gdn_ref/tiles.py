@@ -90,9 +90,9 @@ def input_steps(X, chunk):
 @triton.jit
 def input_tile(X, chunk, columns, WIDTH: tl.constexpr):
     origin, heads, count = chunk
-    steps = tl.arange(0, CHUNK)[:, None]
+    steps, stride = tl.arange(0, CHUNK)[:, None], tl.maximum(heads * WIDTH, WIDTH)  # configs.py says why.
     inside = (steps < count) & (columns[None, :] < WIDTH)
-    return X + origin * WIDTH + (steps * heads * WIDTH + columns[None, :]), inside
+    return X + origin * WIDTH + (steps * stride + columns[None, :]), inside
 
 
 @triton.jit
