@@ -4,6 +4,7 @@ import pytest
 import torch
 from sources import elementwise, problem
 
+from kernel_contract.core.calls import run_model
 from kernel_contract.core.probe import Probe
 from kernel_contract.judge.bounds import InRange, OutOfRange
 from kernel_contract.judge.oracle import Dropped, Oracle
@@ -85,6 +86,26 @@ def test_offsets_need_no_leading_zero():
     oracle = oracle_of("x.cumsum(0)[offsets - 1]", "torch.arange(1, 9) * rows // 8", "offsets")
     offsets = oracle.draw(Probe((), "varied")).given.inputs[1]
     assert offsets[-1] == 64 and len(offsets) == 8 and 0 < offsets.diff().min() < offsets.diff().max()
+
+
+@pytest.mark.parametrize(
+    ("name", "integers"),
+    [
+        ("ends", "torch.arange(9) * rows // 8"),
+        ("offsets", "torch.arange(1, 9) * rows // 8"),
+        ("cu_seqlens", "torch.tensor([0, *sorted(torch.randint(rows, (5,)).tolist()), rows])"),
+    ],
+)
+def test_a_forward_before_the_backward_gets_the_sequences_in_reverse(name, integers):
+    oracle, calls = oracle_of(f"x.cumsum(0)[{name} - 1]", integers, name), []
+    given = oracle.draw(Probe((), "varied", backward="interleaved")).given
+
+    def model(x, borders):
+        calls.append(borders.diff(prepend=borders.new_zeros(1)).tolist()[name != "offsets" :])
+        return x.cumsum(0)[borders - 1]
+
+    run_model(model, given.inputs, given.cotangents, given.script)
+    assert calls[0] != calls[1] == calls[0][::-1]
 
 
 def test_bucket_edges_that_end_at_a_size_by_chance_cost_no_probe():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import _engine_run_backward
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernel_contract.core.held import Part, held_tensors
 from kernel_contract.core.probe import Backward
@@ -22,6 +22,7 @@ class Script:
     evaluating: bool = False
     parameters: tuple[Part, ...] = ()  # Their gradients are wanted. One that the model lacks has a gradient of zero.
     buffers: tuple[Part, ...] = ()  # Their values after the call are wanted.
+    borders: int | None = None  # Among the flattened inputs, those of packed sequences, if no other must agree.
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _with_backward(
     with torch.enable_grad():
         result = model(*inputs)
         if script.backward == "interleaved":
-            model(*_unlike(inputs))
+            model(*_unlike(inputs, script.borders))
     outputs = returned_tensors(result)
     if len(outputs) != len(cotangents):
         return result, []
@@ -125,10 +126,18 @@ def _with_backward(
     return result, gradients
 
 
-def _unlike(inputs: list[Any]) -> list[Any]:
+def _in_reverse(borders: torch.Tensor) -> torch.Tensor:
+    """The same sequences, last first. A leading 0 stays."""
+    mirrored = borders[-1] - borders.flip(0)
+    mirrored = mirrored.where(borders[0] == 0, torch.cat([mirrored[1:], borders[-1:]]))
+    return mirrored.where((borders.diff() >= 0).all(), borders)
+
+
+def _unlike(inputs: list[Any], borders: int | None) -> list[Any]:
     """Other values from the same ranges, with other totals.
 
-    Integers may refer to one another, so their rows are reversed only all together. Sorted ones, such as offsets, stay.
+    Integers may refer to one another, so their rows are reversed only all together. Other sorted ones than
+    `borders` stay.
     """
     integers = [x for x in leaves(inputs) if x.dim() and not x.is_floating_point() and x.dtype != torch.bool]
     alike = len({len(x) for x in integers}) == 1 and all(len(x) > 2 for x in integers)
@@ -136,6 +145,8 @@ def _unlike(inputs: list[Any]) -> list[Any]:
     are_sorted = [(step >= 0).all() & (step != 1).any() for step in steps]
 
     def changed(x: torch.Tensor) -> torch.Tensor:
+        if borders is not None and x is tree_leaves(inputs)[borders] and len(x):
+            return _in_reverse(x)
         if x.is_floating_point() or x.dtype == torch.bool:
             flat = x.detach().reshape(-1).flip(0)
             flat[: len(flat) // 2] = flat[-1:].clone()

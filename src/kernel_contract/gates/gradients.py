@@ -30,6 +30,8 @@ class Gradients(Gate):
         yield from (base.but(values="small", dtype=dtype) for dtype in plan.finest)
         yield base.but(shape=plan.small, values="tiny")  # A guard that the reference does not have.
         yield from (base.but(backward=steps) for steps in ("twice", "interleaved", "partial"))
+        if plan.has_borders:  # The other forward has them in reverse, which changes only uneven ones.
+            yield base.but(backward="interleaved", values="varied")
         yield from (base.but(scalars=scalars) for scalars in plan.scalars)
         yield from (base.but(values=values) for values in DISCRETE * plan.has_integers)
         if plan.traits.masks and plan.sources and plan.sources[0]:

@@ -133,7 +133,9 @@ class Oracle:
             return tuple(Part(name, tuple(weights.own[name].shape)) for name in names if name in weights.own)
 
         trained, state = weights.trained if probe.backward else (), self.task.study.state if probe.buffers else ()
-        return Script(probe.backward or "once", probe.evaluating, parts(trained), parts(state))
+        return Script(
+            probe.backward or "once", probe.evaluating, parts(trained), parts(state), self.task.inputs.borders_at
+        )
 
     def draw(self, probe: Probe, *, timed: bool = False, instead: list[Any] | None = None) -> Case:
         """A new case whose reference has not run yet. `instead` are inputs in place of the probe's."""

@@ -95,6 +95,8 @@ class Inputs:
         self._borders = list(filter(None, (borders.find(self.names[i], i, own) for i in fixed)))
         alone = len(fixed) == len(self._discrete) == 1  # Other integers may have to agree with them.
         self.has_borders = alone and bool(self._borders)
+        only = self._discrete * (len(self._discrete) == 1)  # These may be drawn at random too.
+        self.borders_at = next((i for i in only if borders.find(self.names[i], i, own)), None)
         lone = fixed if alone and not self._borders else []
         self._ids = {i: vary for i in lone if (vary := ids.how_to_vary(self.names[i], own[i]))}
         self.has_patterns, self.has_fixed_integers = bool(self._patterned or self._ids), bool(self._fixed)
