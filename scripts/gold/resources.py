@@ -19,11 +19,11 @@ TENSOR_COLUMNS = 512
 def shifts_a_factor_two_ways(ptx: str) -> bool:
     """As in (a * n) << 8 beside (b * n) << 3. ptxas 12.8 and 12.9 have shifted both by 8."""
     products = {name: both for name, *both in re.findall(r"mul\.lo\.s32\s+(%r\d+), (%r\d+), (%r\d+);", ptx)}
-    amounts = defaultdict(set)
+    shifts: dict[str, dict[str, str]] = defaultdict(dict)  # By factor, and then by product.
     for name, amount in re.findall(r"shl\.b32\s+%r\d+, (%r\d+), (\d+);", ptx):
         for factor in products.get(name, ()):
-            amounts[factor].add(amount)
-    return any(len(each) > 1 for each in amounts.values())
+            shifts[factor][name] = amount
+    return any(len(set(each.values())) > 1 for each in shifts.values())
 
 
 def faults(kernel: Any, capability: int) -> Iterator[str]:
