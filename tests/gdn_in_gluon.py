@@ -37,7 +37,7 @@ def an_inverse_beyond_fp16_stays_finite(device):
 
 
 def roundings_do_not_add_up_over_a_repeated_token(device):
-    """The output is a small difference of large terms. With T in bf16 its error was over 0.3."""
+    """The output is a small difference of large terms. T in bf16 would not meet this limit."""
     for member, keys in (("gated_delta_rule", 128), ("kda", 96), ("gated_delta_rule", 136)):
         case = Case(member, shape=(1, 64, 1, keys, 16), decay="none", normalise=True)
         inputs = {name: torch.ones_like(x) for name, x in case.draw(device)[0].items()}
