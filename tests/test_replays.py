@@ -32,7 +32,7 @@ def results(oracle, probe):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("checkpoint", "graphs"), [("checkpoint", 8), ("(checkpoint)", 4)])
+@pytest.mark.parametrize(("checkpoint", "graphs"), [("checkpoint", range(8, 17)), ("(checkpoint)", [4])])
 def test_replayed_results_have_the_bits_of_plain_calls(checkpoint, graphs):
     """In brackets it is not recognised, and the whole call is replayed."""
     name, source = read_task("gdn2_backward")
@@ -41,7 +41,8 @@ def test_replayed_results_have_the_bits_of_plain_calls(checkpoint, graphs):
     probes = [Probe(shape, values) for values in kinds for shape in shapes]
     oracle = Oracle(task, 0, tf32=True)
     again = [results(oracle, probe) for probe in probes]
-    assert len(oracle.shortcuts.replays) >= graphs  # For each shape and dtype: the step, or a piece's two passes.
+    # For each shape and dtype: the step, or both passes of a whole piece and of a shorter last one.
+    assert len(oracle.shortcuts.replays) in graphs
     for probe, found in zip(probes, again, strict=True):
         assert all(map(same_bits, found, results(Oracle(task, 0, tf32=True), probe)))
     case = oracle.draw(probes[0])

@@ -143,9 +143,10 @@ def _unlike(inputs: list[Any], borders: int | None) -> list[Any]:
     alike = len({len(x) for x in integers}) == 1 and all(len(x) > 2 for x in integers)
     steps = [x.long().diff() for x in integers if x.dim() == 1 and alike]
     are_sorted = [(step >= 0).all() & (step != 1).any() for step in steps]
+    packed = None if borders is None else tree_leaves(inputs)[borders]
 
     def changed(x: torch.Tensor) -> torch.Tensor:
-        if borders is not None and x is tree_leaves(inputs)[borders] and len(x):
+        if x is packed and len(x):
             return _in_reverse(x)
         if x.is_floating_point() or x.dtype == torch.bool:
             flat = x.detach().reshape(-1).flip(0)
