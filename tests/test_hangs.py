@@ -16,7 +16,7 @@ BUSY = """
 import struct
 
 def busy(seconds):
-    for tick in range(1, 4 * seconds + 1):
+    for tick in range(1, int(4 * seconds) + 1):
         message = b'{"needs": "shared", "busy": %d}' % tick
         os.write(CHANNEL, struct.pack("<I", len(message)) + message)
         os.read(CHANNEL, 4)
@@ -38,6 +38,8 @@ def large(write):
     ("seconds", "reason"),
     [
         ("999", "timed out after 2 s on the GPU"),
+        ("999 * (x.numel() > 1024)", "timed out after 2 s on the GPU"),
+        ("1.5 * (x.numel() > 1024) + 5 * (x.numel() >= 40000)", "off by"),
         ("999 * (x.numel() >= 40000)", "timed out after 30 s on the GPU"),
         ("20 * (x.numel() >= 40000)", "off by"),
     ],
@@ -48,6 +50,22 @@ def test_only_a_kernel_that_ends_on_tiny_inputs_gets_more_time(untimed, large, s
         reason
         in untimed.verify(large, elementwise("x", top=FINDS_THE_CHANNEL + BUSY, before=f"busy({seconds})")).reason
     )
+
+
+@pytest.mark.parametrize(
+    ("seconds", "reason"),
+    [
+        ("999", "timed out after 0.5 s on the GPU"),
+        ("999 * (x.numel() > 1024)", "timed out after 2 s on the GPU"),
+        ("1.5 * (x.numel() > 1024)", "off by"),
+    ],
+)
+def test_on_a_tiny_task_the_brief_limit_convicts_only_if_the_least_inputs_exceed_it_too(
+    untimed, write, seconds, reason
+):
+    tiny = write(problem("x.relu()", "torch.randn(n)", top="n = 4000"))
+    candidate = elementwise("x", top=FINDS_THE_CHANNEL + BUSY, before=f"busy({seconds})")
+    assert reason in untimed.verify(tiny, candidate).reason
 
 
 def test_a_call_that_stays_in_python_gives_up_its_turn_now_and_then(monkeypatch):
@@ -78,7 +96,7 @@ def test_a_kernel_that_never_ends(untimed, relu):
     spin = RIGHT.replace(
         "    i = tl", "    while tl.load(x_ptr, volatile=True) >= 0:\n        tl.store(y_ptr, 0.0)\n    i = tl"
     )
-    assert "timed out after 2 s on the GPU" in untimed.verify(relu, spin).reason
+    assert "timed out after 0.5 s on the GPU" in untimed.verify(relu, spin).reason
     assert untimed.verify(relu, RIGHT).outcome == "pass"
 
 

@@ -40,7 +40,7 @@ class AgainstItself:
         self._observer = Observer(session, oracle, room, between_probes, may_visit_host=True)
         self._gating = Gating(self._observer, self._task.names, GATE_TITLES, paper=self._task.profile == "paper")
         self.warnings: list[Finding] = []
-        session.be_patient(0)  # The judge has run the same code first, so it is no hang.
+        session.allowance.be_patient(0)  # The judge has run the same code first, so it is no hang.
 
     def faults(self) -> list[Finding]:
         """Those of the first step that finds any. Raises if the GPU has no room for the oracle at full size."""

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +20,7 @@ from kernel_contract.judge.models import Model, Models
 from kernel_contract.judge.oracle import Dropped, Oracle, Vacuous
 from kernel_contract.judge.reference import Arguments
 from kernel_contract.judge.room import Room
-from kernel_contract.judge.session import FIRST_DEVICE_SECONDS, Called, Session
-from kernel_contract.tasks.task import CPU_BATTERY
+from kernel_contract.judge.session import Called, Session
 
 _MOST_PROGRAMS_OF_A_CONFIG = 1024  # On the CPU.
 
@@ -101,19 +101,18 @@ class Observer:
 
     def experiment(self, probe: Probe, mode: str, *, compare: bool = True) -> Observation:
         """A call in a special mode, which no gate sees. Only a plain difference from the reference is looked for."""
+        return self._attempt(probe, partial(self._experiment, probe, mode, compare=compare))
 
-        def run() -> Observation:
-            case = self._case(probe)
-            called = self._call(probe, case, self.models.ready(probe), mode=mode, free=self._oracle.task.free)
-            mismatch = structure_fault(called, case)
-            if not mismatch and mode.startswith("disable"):
-                far = case.far_from(called.outputs)
-                mismatch = Mismatch("value", "") if far else case.compare(called.outputs)
-            elif not mismatch and mode == "audit" and compare and case.far_from(called.outputs):
-                mismatch = case.compare(called.outputs)
-            return Observation(probe, case.summary, mismatch=mismatch, conduct=called.reply.conduct)
-
-        return self._attempt(probe, run)
+    def _experiment(self, probe: Probe, mode: str, *, compare: bool = True) -> Observation:
+        case = self._case(probe)
+        called = self._call(probe, case, self.models.ready(probe), mode=mode, free=self._oracle.task.free)
+        mismatch = structure_fault(called, case)
+        if not mismatch and mode.startswith("disable"):
+            far = case.far_from(called.outputs)
+            mismatch = Mismatch("value", "") if far else case.compare(called.outputs)
+        elif not mismatch and mode == "audit" and compare and case.far_from(called.outputs):
+            mismatch = case.compare(called.outputs)
+        return Observation(probe, case.summary, mismatch=mismatch, conduct=called.reply.conduct)
 
     def on_inputs(self, probe: Probe, inputs: list[Any], *, compare: bool) -> tuple[Observation, list[torch.Tensor]]:
         """A call on inputs that no probe makes, and a copy of what it returns."""
@@ -144,12 +143,11 @@ class Observer:
             seen = Observation(
                 probe, self._summary, crash=str(crash), conduct=crash.conduct, raised=isinstance(crash, Raised)
             )
-            if not isinstance(crash, Overdue) or self._session.device_seconds > FIRST_DEVICE_SECONDS:
+            if not isinstance(crash, Overdue) or not self._session.allowance.on_trial:
                 return seen
-        if self._hangs(seen):
+        if self._session.allowance.hangs(probe, self._is_overdue, self._reference_seconds):
             return seen
         self._session.runner.end()  # What it has tuned or cached on tiny inputs would slow it further.
-        self._session.be_patient(self._reference_seconds())
         return self._attempt(probe, run, plain=plain)
 
     def _with_memory(self, probe: Probe, run: Callable[[], Observation], *, plain: bool) -> Observation:
@@ -189,18 +187,13 @@ class Observer:
         mismatch = structure_fault(called, case) or (far if case.far_from(called.outputs) else None)
         return Observation(probe, case.summary, mismatch=mismatch) if mismatch else None
 
-    def _hangs(self, overdue: Observation) -> bool:
-        """A kernel that is merely slow ends in time on tiny inputs."""
-        shapes = self._oracle.task.shapes
-
-        def is_tiny(shape: Shape) -> bool:
-            return 0 < (shapes.elements(shape) or 0) <= CPU_BATTERY
-
-        if not is_tiny(tiny := self._oracle.task.reduced(CPU_BATTERY)):
-            return False
-        if is_tiny(overdue.probe.shape):
-            return True
-        return self.experiment(overdue.probe.but(shape=tiny), "plain").crash == overdue.crash
+    def _is_overdue(self, probe: Probe) -> bool:
+        self._between_probes()
+        try:
+            self._with_memory(probe, partial(self._experiment, probe, "plain"), plain=False)
+        except (Crash, Dropped) as cause:
+            return isinstance(cause, Overdue)
+        return False
 
     def _reference_seconds(self) -> float:
         """At full size, where it has run before."""

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from kernel_contract.judge import precompiler
 from kernel_contract.judge.crashes import Cheat, Crash, OutOfTime, Overdue, Raised, TooLargeToInterpret
 from kernel_contract.judge.doubts import Doubts, check_disk
 from kernel_contract.judge.exchange import Exchange, Placed
+from kernel_contract.judge.hangs import Allowance
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.reference import Arguments
 from kernel_contract.judge.supply import Runners, discard
@@ -35,7 +37,6 @@ from kernel_contract.scheduler.lease import Lease
 from kernel_contract.tasks.controls import builds_an_extension
 
 _ACTIVITIES = {"none": "compiling and building", "shared": "the candidate's calls", "alone": "autotuning"}
-FIRST_DEVICE_SECONDS = 2.0
 _SLOW_TO_BUILD = 64 << 20  # Bytes of parameters.
 _GRACE_IN_COMPANY = 2  # Neighbours take cores and time slices, so time limits are this much longer beside them.
 
@@ -67,8 +68,7 @@ class Session:
         self.candidate, self._oracle, self._runners, self._settings = candidate, oracle, runners, settings
         self._time_left = TOTAL_TIMEOUTS * settings.timeout
         self.has_run = False  # From its first result on, what this device cannot run is the candidate's own choice.
-        self.device_seconds = FIRST_DEVICE_SECONDS  # For the kernels of one call.
-        self._on_device = 0.0
+        self.allowance = Allowance(oracle.task, settings.timeout)
         self.doubts = Doubts()
         self._built = 0
         self._loaded = False
@@ -111,8 +111,9 @@ class Session:
         *,
         quick: bool = False,
         meanwhile: Callable[[], None] = lambda: None,
+        shape: Shape | None = None,
     ) -> Reply:
-        """With `quick`, return the moment that the reply is here: the caller is timing."""
+        """With `quick`, return the moment that the reply is here: the caller is timing. `shape` is a call's."""
         if self._time_left <= 0:
             raise OutOfTime
         grace = _GRACE_IN_COMPANY if self._lease.had_company and not quick else 1
@@ -121,7 +122,7 @@ class Session:
         with self._lease.hold(self._lease.turn), nullcontext() if quick else clock(activity):
             try:
                 if isinstance(request, protocol.Build | protocol.Call):
-                    reply = runner.ask(request, timeout, descriptors, self._grant, meanwhile)
+                    reply = runner.ask(request, timeout, descriptors, partial(self._grant, shape), meanwhile)
                 else:  # Whatever it says, a timed runner keeps the GPU to itself.
                     reply = runner.ask(request, timeout, descriptors)
                 if not quick:
@@ -160,20 +161,16 @@ class Session:
         if self._runner:
             check_disk(self._runner, extension=self.builds_an_extension)
 
-    def _grant(self, reply: Reply) -> None:
+    def _grant(self, shape: Shape | None, reply: Reply) -> None:
         assert reply.needs
         if reply.busy:
-            sharers = self._lease.sharers(on_trial=self.device_seconds <= FIRST_DEVICE_SECONDS)
-            self._on_device = self._on_device * (reply.busy > 1) + protocol.BUSY_SECONDS / sharers
-            if self._on_device > self.device_seconds:
+            try:
+                self.allowance.count(reply.busy, self._lease.sharers(on_trial=self.allowance.on_trial), shape)
+            except Overdue:
                 self.runner.end()
-                raise Overdue(f"its kernels timed out after {self.device_seconds:.3g} s on the GPU")
+                raise
         self._lease.switch(reply.needs)
         clock.switch(_ACTIVITIES[reply.needs])
-
-    def be_patient(self, reference_seconds: float) -> None:
-        """With a kernel that is slow, and is not known to hang."""
-        self.device_seconds = max(self._settings.timeout / 4, 1000 * reference_seconds, 2 * FIRST_DEVICE_SECONDS)
 
     def _crowded(self, needed: int) -> bool:
         """Whether a modest need was refused. Measured here, so that a runner cannot talk its way out of a score."""
@@ -322,9 +319,9 @@ class Session:
             before = Placed.plan(Layout(), [earlier.inputs, earlier.cotangents], [])
             if before.inputs == placed.inputs:
                 self.exchange.write(before)
-                self.ask(replace(request, outputs=[], keep_inputs=True))
+                self.ask(replace(request, outputs=[], keep_inputs=True), shape=shape)
         self.exchange.write(placed)
-        reply = self.ask(replace(request, release=release))
+        reply = self.ask(replace(request, release=release), shape=shape)
         outputs = self.exchange.outputs(placed) + self.exchange.inputs(placed, study.written)
         changed = self.exchange.inputs_changed(placed, study.written)
         return Called(reply, outputs, changed, self.exchange.guards_broken(placed))
