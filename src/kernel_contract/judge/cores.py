@@ -4,8 +4,17 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 _ONE_IN, _AT_MOST_ONE_IN = 8, 4
+
+
+def _confine(pid: int, cores: list[int]) -> None:
+    """Each of its threads, since a backward is queued by one of autograd's."""
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                os.sched_setaffinity(int(thread.name), cores)
 
 
 class Cores:
@@ -28,10 +37,9 @@ class Cores:
         """Cores differ by more than the noise of a short kernel, so all of these take turns on one."""
         core = secrets.choice(self._quiet)
         for pid in pids:
-            with suppress(OSError):
-                os.sched_setaffinity(pid, [core])
+            _confine(pid, [core])
         try:
             yield
         finally:
             for pid in pids:
-                self.keep_to_work(pid)
+                _confine(pid, self._working)
