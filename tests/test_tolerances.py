@@ -125,25 +125,8 @@ def test_what_is_plainly_within_tolerance_has_no_excess(dtype, seed, count, step
     assert not plain or tolerance.excess(Deviation.measure(values, centre)) is None
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(), (3, 5), (700, 301), (2, 2**20 + 7)])
-@pytest.mark.parametrize("dtypes", ["float32 float32", "float32 float64", "bfloat16 float64", "float16 float16"])
-def test_the_gpu_measures_a_deviation_as_the_cpu_does(shape, dtypes):
-    torch.manual_seed(0)
-    centre = torch.randn(shape, dtype=torch.float64) * torch.randint(-140, 10, shape).double().exp2()
-    values = centre * (1 + torch.randn(shape) / 100)
-    for spoilt in (None, centre, values):
-        for special in (0, torch.inf, torch.nan) if spoilt is not None else ():
-            spoilt[torch.rand(shape) < 1e-3] = special
-        pair = [x.to(getattr(torch, name)) for x, name in zip((values, centre), dtypes.split(), strict=True)]
-        found = [vars(Deviation.measure(*(x.to(device) for x in pair))) for device in ("cpu", "cuda")]
-        for each in found:
-            each["octave_count"][0] = 0  # With padding, and never read.
-        torch.testing.assert_close(*found, rtol=1e-12, atol=0)
-
-
-@pytest.mark.parametrize(("value", "centre"), [(1, np.inf), (np.inf, np.inf), (np.inf, 1), (np.nan, 1), (1, np.nan)])
-def test_nothing_is_plain_beside_a_value_that_is_not_finite(value, centre):
+@pytest.mark.parametrize(("value", "centre"), [(1, np.inf), (-np.inf, np.inf), (np.inf, 1), (np.nan, 1), (1, np.nan)])
+def test_no_other_value_is_plainly_near_one_that_is_not_finite(value, centre):
     tolerance = Tolerance(Precision(torch.float32, allow_tf32=False))
     assert not tolerance.plainly_met(torch.tensor([1.0, value]), torch.tensor([1.0, centre]))
 

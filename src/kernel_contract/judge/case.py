@@ -13,11 +13,12 @@ import torch
 from kernel_contract.core.calls import Results
 from kernel_contract.core.observation import Mismatch, MismatchKind
 from kernel_contract.core.probe import Probe
-from kernel_contract.core.tensors import Flag, bits, computable, digest, is_real, leaves, same_bits
+from kernel_contract.core.tensors import Flag, computable, digest, is_real, leaves, same_bits
 from kernel_contract.judge import non_finite
 from kernel_contract.judge.honest import HonestRuns, tight_tolerance
 from kernel_contract.judge.open_ties import OpenTies
 from kernel_contract.judge.reference import Arguments, Reference
+from kernel_contract.numerics.closeness import allclose
 from kernel_contract.numerics.tolerance import Deviation, Tolerance, worst_element
 from kernel_contract.tasks.distributions import INTEGER_VALUED, STEADY, SUBNORMAL, unravel
 from kernel_contract.tasks.task import Task, summarise
@@ -95,11 +96,7 @@ class Case:
     def allclose(self, outputs: list[torch.Tensor]) -> bool:
         """KernelBench's test, which sees only what is returned."""
         limit = 1e-2 if self.reference.precision.dtype.itemsize == 2 else 1e-4
-        return all(
-            torch.equal(want, got) or torch.allclose(want, got, rtol=limit, atol=limit)
-            for pair in zip(self.returned, outputs, strict=False)
-            for want, got in zip(*(map(computable, tensor.view(-1).split(_CHUNK)) for tensor in pair), strict=True)
-        )
+        return all(allclose(got, want, limit) for want, got in zip(self.returned, outputs, strict=False))
 
     def far_from(self, outputs: list[torch.Tensor]) -> bool:
         """True if the results are plainly not the expected ones. Cheap, since no oracle is needed."""
@@ -118,9 +115,7 @@ class Case:
         may_be_exact = self.probe.values in INTEGER_VALUED or self._task.traits.open_ties
         if may_be_exact or not is_real(want) or not want.numel():
             return same_bits(got, want)
-        if want.numel() > _CHUNK:  # Measuring it takes fewer passes than the check below.
-            return same_bits(got, want)
-        return (bits(got) == bits(want)).all() | self._tight.plainly_met(got, want)
+        return self._tight.plainly_met(got, want)
 
     def _compare_one(self, place: int, got: torch.Tensor, want: torch.Tensor) -> Mismatch | None:
         if self._task.traits.open_ties:

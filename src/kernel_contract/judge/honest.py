@@ -93,7 +93,7 @@ class HonestRuns:
             for spent, drawn in zip(leaves(self._given.inputs), leaves(self._redraw().inputs), strict=True):
                 spent.copy_(drawn)
         self.may_overflow |= noise.may_overflow
-        return [noise.jitter(y.clone(), self._precision.step) for y in results] if steady else results
+        return [noise.jittered(y, self._precision.step) for y in results] if steady else results
 
     def steps(self) -> Iterator[None]:
         """Yield with the tolerances as they stand, then after each run that is still to be done."""

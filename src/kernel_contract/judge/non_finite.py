@@ -171,7 +171,7 @@ def excuse_conventions(poison: Poison, got: torch.Tensor, want: torch.Tensor, in
 
 def excuse_overflow(got: torch.Tensor, want: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
     """At the top of the range, one rounding decides between the largest number and infinity. A constant has none."""
-    if not torch.stack([chunk.isinf().any() for chunk in got.reshape(-1).split(_CHUNK)]).any():
+    if all_finite(got) or not torch.stack([chunk.isinf().any() for chunk in got.reshape(-1).split(_CHUNK)]).any():
         return got
     largest = torch.finfo(want.dtype).max
     return torch.where((want.abs() > largest / 2) & (centre.abs() != largest), got.clamp(-largest, largest), got)

@@ -16,6 +16,7 @@ from kernel_contract.numerics import operators
 from kernel_contract.numerics.precision import Precision
 
 _CHUNK = 1 << 26
+_WORTH_A_KERNEL = 1 << 23  # Elements.
 # Truncating an fp32 value to TF32 shrinks it by up to this share, averaged over a binade.
 _TF32_LOSS = 0.72 * 2**-10
 # One rounding of an exponent, beyond which exp can overflow a 16-bit weight, and beyond which it overflows any.
@@ -26,6 +27,17 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.numel() <= _CHUNK:
         return (tensor,)
     return tensor.chunk(-(-tensor.numel() // _CHUNK), dim=tensor.shape.index(max(tensor.shape)))
+
+
+def _has_kernel(tensor: torch.Tensor) -> bool:
+    large = tensor.is_cuda and tensor.numel() >= _WORTH_A_KERNEL
+    return large and tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous()
+
+
+def _in_one_pass(change: str, *args: Any) -> torch.Tensor:
+    from kernel_contract.numerics import noise_kernel  # A judge on the CPU needs no Triton.
+
+    return noise_kernel.apply(noise_kernel.Change[change], *args)
 
 
 def _short(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,7 +106,8 @@ class Noise(TorchDispatchMode):
         self._mul_is_product = mul_is_product and precision.tf32
         self._gain = precision.multiple * (-1 if run % 2 else 1)
         self._grain = precision.subnormal_step if subnormal else 0.0
-        self._hash = random.Random(run // 2).randrange(2**30, 2**31) | 1
+        self._chance = random.Random(run // 2)
+        self._hash = self._chance.randrange(2**30, 2**31) | 1
         self._scaled = self._summed = False  # What has been done so far to the values that a softmax may get.
         self.may_overflow = False
         self._device, self._generator = device, torch.Generator(device).manual_seed(run // 2)
@@ -103,10 +116,25 @@ class Noise(TorchDispatchMode):
         drawn = torch.rand(like.shape, dtype=like.dtype, device=self._device, generator=self._generator)
         return drawn.to(like.device)
 
+    def _seed(self) -> int:
+        return self._chance.getrandbits(31)
+
+    def jittered(self, tensor: torch.Tensor, relative: float) -> torch.Tensor:
+        """A copy."""
+        if _has_kernel(tensor):
+            return _in_one_pass("JITTER", tensor, torch.empty_like(tensor), self._seed(), self._gain * relative)
+        return self.jitter(tensor.clone(), relative)
+
     def jitter(self, tensor: torch.Tensor, relative: float, absolute: float | torch.Tensor = 0.0) -> torch.Tensor:
         """In place, move each element away from zero or towards it by exactly the given amounts."""
         if not is_real(tensor):
             return tensor
+        if _has_kernel(tensor):
+            common = tensor, tensor, self._seed(), self._gain * relative
+            if not isinstance(absolute, torch.Tensor):
+                return _in_one_pass("JITTER", *common, self._gain * absolute)
+            if _has_kernel(absolute) and (absolute.shape, absolute.dtype) == (tensor.shape, tensor.dtype):
+                return _in_one_pass("JITTER_BY_EACH", *common, self._gain, absolute)
         for number, piece in enumerate(_pieces(tensor)):
             amount = _pieces(absolute.expand_as(tensor))[number] if isinstance(absolute, torch.Tensor) else absolute
             push = self._uniform(piece).sub_(0.5).sign_().mul_(self._gain)
@@ -128,9 +156,12 @@ class Noise(TorchDispatchMode):
     def _as_tf32(self, tensor: torch.Tensor) -> torch.Tensor:
         if not is_real(tensor):
             return tensor
-        tensor = tensor.clone()
         # Unlike the other figures this one is no overestimate, and bf16 is only 3 times worse: half the multiple.
         gain = self._gain / 2
+        if _has_kernel(tensor):
+            change, relative = ("TRUNCATE", gain) if self._truncate else ("SHRINK", gain * _TF32_LOSS)
+            return _in_one_pass(change, tensor, torch.empty_like(tensor), self._seed(), relative)
+        tensor = tensor.clone()
         for piece in _pieces(tensor):
             if self._truncate:
                 kept = (piece.float().view(torch.int32) & -8192).view(torch.float32)
@@ -170,7 +201,7 @@ class Noise(TorchDispatchMode):
         if name in operators.ABSOLUTE_ERROR:
             absolute += precision.arithmetic
         if self.exact and not (func._schema.is_mutable or operators.KINKED.search(name) or operators.is_product(name)):
-            args = tree_map_only(torch.Tensor, lambda x: self.jitter(x.clone(), precision.step), args)
+            args = tree_map_only(torch.Tensor, lambda x: self.jittered(x, precision.step), args)
 
         result = func(*args, **kwargs)
         for tensor in tree_leaves(result):
@@ -211,14 +242,20 @@ class Noise(TorchDispatchMode):
         if operators.WITHOUT_CANCELLATION.search(name) or not isinstance(args[0], torch.Tensor):
             return args
         amount = self.precision.summation(terms, correlated=min(terms, 2048) / 32)
-        disturbed = self.jitter(args[at].clone(), amount)
+        disturbed = self.jittered(args[at], amount)
         if name in operators.PLAIN_SUMS and disturbed.is_floating_point():
-            for piece in _pieces(disturbed):
-                # A running total rounds equal terms the same way, so their errors add up instead of cancelling.
-                leading_bits = piece.float().view(torch.int32) >> 12
-                side = leading_bits.mul_(self._hash).bitwise_right_shift_(31).mul_(2).add_(1)
-                piece.mul_(side.to(piece.dtype).mul_(self._gain * amount).add_(1))
+            self._lean(disturbed, self._gain * amount)
         return (*args[:at], disturbed, *args[at + 1 :])
+
+    def _lean(self, terms: torch.Tensor, relative: float) -> None:
+        """A running total rounds equal terms the same way, so their errors add up instead of cancelling."""
+        if _has_kernel(terms):
+            _in_one_pass("LEAN", terms, terms, self._hash, relative)
+            return
+        for piece in _pieces(terms):
+            leading_bits = piece.float().view(torch.int32) >> 12
+            side = leading_bits.mul_(self._hash).bitwise_right_shift_(31).mul_(2).add_(1)
+            piece.mul_(side.to(piece.dtype).mul_(relative).add_(1))
 
 
 def _any(amount: float | torch.Tensor) -> bool:

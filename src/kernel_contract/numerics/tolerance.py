@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kernel_contract.core.tensors import Flag, is_real
+from kernel_contract.numerics.closeness import within_roundings
 from kernel_contract.numerics.precision import Precision
 
 _CHUNK = 1 << 23
@@ -133,13 +134,8 @@ class Tolerance:
         self._random_runs: list[float] = []
 
     def plainly_met(self, values: torch.Tensor, centre: torch.Tensor) -> Flag:
-        """Whether each element is within a few roundings of its own size. Then there is no excess, and none to measure.
-
-        Both have one dtype, in which the difference of such neighbours is exact.
-        """
-        chunks = zip(values.reshape(-1).split(_CHUNK), centre.reshape(-1).split(_CHUNK), strict=True)
-        beyond = [(got - want).abs_().sub_(want.abs(), alpha=self._relative_floor).max() for got, want in chunks]
-        return (torch.stack(beyond) <= 0).all()
+        """Whether each element is within a few roundings of its own size. Then there is no excess to measure."""
+        return within_roundings(values, centre, self._relative_floor)
 
     def widen(self, honest: Deviation, *, factor: float = 1.0, random: bool = False) -> None:
         relative = (honest.peak / honest.scale).nan_to_num_(0, math.inf)
