@@ -14,8 +14,10 @@ from sources import elementwise, problem, with_init
 
 from kernel_contract.core.jobs import Verify
 from kernel_contract.core.plan import Plan
+from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.judge import ahead, memory, planning, precompiler
+from kernel_contract.judge.findings import Findings
 from kernel_contract.judge.gating import Gating
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.oracle import Oracle
@@ -23,6 +25,7 @@ from kernel_contract.judge.room import Room
 from kernel_contract.judge.self_check import SelfCheck
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.supply import Runners
+from kernel_contract.judge.track import Timer, Track
 from kernel_contract.sandbox import usage
 from kernel_contract.sandbox.fork_server import ForkServer
 from kernel_contract.sandbox.process import Runner
@@ -273,6 +276,61 @@ def test_a_gate_makes_no_more_calls_at_full_size_once_it_has_failed_there():
         ("large", False),
         ("own", True),
     ]
+
+
+@pytest.mark.parametrize(("fails_at_full", "last"), [(False, True), (True, False)])
+def test_a_vast_shape_comes_after_every_gates_calls_at_full_size(fails_at_full, last):
+    shapes, vast = [], (("rows", 3 * ROWS),)
+
+    def observe(probe):
+        shapes.append(probe.shape)
+        return SimpleNamespace(failed=fails_at_full and probe.config is not None)
+
+    plan = Task(Problem("task", LARGE), torch.device("cpu"), "contract").plan((), 1 << 12)
+    plan = replace(plan, on_gpu=True, configs=1, vast=(vast, (("rows", 4 * ROWS),)))
+    Gating(SimpleNamespace(observe=observe), None, ("CMP-03", "EXC-01"), paper=False).run_large(plan, [vast])
+    assert shapes == [(), (), *[vast] * last]
+
+
+def test_a_case_that_is_too_large_for_the_cache_is_kept_from_one_config_to_the_next(monkeypatch):
+    monkeypatch.setattr("kernel_contract.judge.oracle._MAX_CACHED_CASE_BYTES", 0)
+    oracle = Oracle(Task(Problem("task", RELU), torch.device("cpu"), "contract"), 0, tf32=False)
+    kept = weakref.ref(oracle.case(Probe(config=0)))
+    assert oracle.case(Probe(config=1)) is kept()
+    oracle.case(Probe(values="large"))
+    assert kept() is None
+
+
+def test_a_call_that_would_crowd_others_waits_for_its_kernel_first(own_judge, monkeypatch):
+    counts, fit = [], Room.fit
+    sessions, start = [], Session.precompile
+    monkeypatch.setattr(precompiler, "idle_cores", lambda: 2)
+    monkeypatch.setattr(Session, "precompile", lambda *given: (start(*given), sessions.append(given[0])))
+    monkeypatch.setattr(Room, "would_crowd", lambda room, shape: bool(sessions))
+
+    def noting(room, shape):
+        counts.extend(len(list(each.runner.scratch.rglob("*.cubin"))) for each in sessions)
+        fit(room, shape)
+
+    monkeypatch.setattr(Room, "fit", noting)
+    assert own_judge(RELU, elementwise()).outcome == "pass"
+    assert counts[0] == counts[-1] > 1
+
+
+def test_a_named_baseline_is_compiled_ahead_for_all_judges(monkeypatch, tmp_path):
+    monkeypatch.setattr("kernel_contract.judge.findings.cache_folder", lambda: tmp_path)
+    source = problem(
+        "x.softmax(1)", top="rows, cols = 4, 32\ncontract = {'baseline': 'kernel_contract.demo.right:ModelNew'}"
+    )
+    oracle = Oracle(Task(Problem("task", source), torch.device("cpu"), "contract"), 0, tf32=False)
+    with closing(ForkServer("kernel_contract.runner.main", "", lambda: None)) as server:
+        runners, lease = Runners(server, on_gpu=False, strict=False), Lease(None, lambda: None)
+        timer = Timer(Track(runners, lease, None, Findings({}), Settings(), lambda: None), None, oracle)
+        timer.prepare()
+        timer.rehearse()
+        assert timer.track.baseline._rehearsal.wait(60).failure is None
+        timer.track.baseline.close()
+    assert [path.name for path in tmp_path.rglob("*.cubin")] == ["softmax_rows.cubin"]
 
 
 def test_an_input_at_an_edge_overlaps_no_other(own_judge, monkeypatch):

@@ -93,6 +93,14 @@ def test_products_in_tf32_need_no_room_for_fp64(products, tf32, needed):
     assert lease.asked == [needed]
 
 
+@pytest.mark.parametrize(("rows", "company", "crowds"), [(15, True, False), (17, True, True), (17, False, False)])
+def test_only_a_call_far_beyond_its_stage_crowds_other_judges(rows, company, crowds):
+    room, lease = room_for(problem("x.relu()", top=LARGE))
+    lease.had_company = company
+    room.hold("full")
+    assert room.would_crowd((("rows", 1 << rows),)) == crowds
+
+
 def test_inputs_that_cannot_shrink_keep_their_room_in_every_stage():
     drawn = "torch.randn(rows, cols), torch.randn(width, cols)"
     fixed = "rows, cols, width = 4096, 1 << 14, 1 << 15\ncontract = {'fixed': ['cols', 'width']}"

@@ -1,6 +1,7 @@
 """The baseline in a runner of its own, so that it is timed by the same code as a candidate and out of its reach."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from cachetools import LRUCache
 from pydantic import BaseModel, PositiveFloat
@@ -39,6 +40,7 @@ class Baseline:
     def __init__(self, runners: Runners, lease: Lease, settings: Settings, findings: Findings) -> None:
         self._runners, self._lease, self._settings, self._findings = runners, lease, settings, findings
         self._runner: Runner | None = None
+        self._rehearsal: Runner | None = None
         self._loaded: tuple[str, Shape] | None = None
         self._dropped = LRUCache[str, dict[str, str]](4096)  # By task, and then why each contender is.
         self._served: set[str] = set()
@@ -79,6 +81,19 @@ class Baseline:
             self._runner.send(
                 protocol.Build(number, arguments, seed, None, task.training, compiled, entry, state=state)
             )
+
+    def rehearse(self, request: Callable[[], protocol.Precompile]) -> None:
+        """Start compiling the kernels of a baseline that its task names, if this machine has yet to time it."""
+        problem = self._task.problem
+        if problem.contract.baseline and not self.choice and (folder := self._findings.compile_cache(problem.digest)):
+            self._end_rehearsal()
+            load = protocol.Load(library.with_library_call(problem) or "", library.ENTRY, folder)
+            self._rehearsal = self._runners.rehearse_trusted(replace(request(), load=load))
+
+    def _end_rehearsal(self) -> None:
+        if self._rehearsal:
+            discard(self._rehearsal)
+        self._rehearsal = None
 
     def _kinds(self, *, has_library: bool) -> list[str]:
         if named := self._task.problem.contract.baseline:  # Its reference is not meant to be fast, or to compile.
@@ -137,11 +152,13 @@ class Baseline:
         self._lease.switch("none" if reply.needs == "none" else "shared")
 
     def release(self) -> None:
+        self._end_rehearsal()
         if self._runner and self._runner.alive:
             self.ask(protocol.Attach(0))
             self.ask(protocol.Reserve(0))
 
     def close(self) -> None:
+        self._end_rehearsal()
         if self._runner:
             discard(self._runner)
         self._runner = self._loaded = None

@@ -161,6 +161,7 @@ class Evaluation:
     def count_own_work(self) -> None:
         if self._timer:
             self._timer.prepare()
+            self._timer.rehearse()
         candidate, gradients = self._session.candidate, "CMP-02" in self._chosen
         self.plan = plan = plan_for(
             self._observer, self._oracle, candidate, self._own_call, self._notes, gradients=gradients
@@ -179,7 +180,8 @@ class Evaluation:
             self._profile = self._observer.experiment(self._own_call.probe, "profile").conduct
         if not self._in_two_rooms:
             return self.run_gates()
-        self._gating.run_large(self.plan)
+        # A shape that has to queue for its room anyway does so only if its gate gets that far.
+        self._gating.run_large(self.plan, [shape for shape in self.plan.vast if self._room.nearly_fits(shape)])
 
     @property
     def _in_two_rooms(self) -> bool:

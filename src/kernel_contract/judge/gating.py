@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from kernel_contract.core.observation import Observation
 from kernel_contract.core.plan import Plan
-from kernel_contract.core.probe import Names, Probe
+from kernel_contract.core.probe import Names, Probe, Shape
 from kernel_contract.core.verdict import GATE_TITLES, Counterexample, GateResult
 from kernel_contract.gates import GATES, IN_ORDER_OF_BLAME, Gate, PrecisionRegime, Resources, Shapes
 from kernel_contract.gates.crossed import crossed
@@ -53,12 +53,17 @@ class Gating:
     def fixed_probes(self, plan: Plan) -> Iterator[Probe]:
         return (probe for gate in self._gates if not gate.not_applicable(plan) for probe in gate.probes(plan))
 
-    def run_large(self, plan: Plan) -> None:
-        """Each gate's probes at the large shapes, up to its first failure. `run` finds the results waiting."""
-        for gate in self._gates:
-            for probe in () if gate.not_applicable(plan) else gate.probes(plan):
-                if probe.shape in plan.large and self._observer.observe(probe).failed:
-                    break
+    def run_large(self, plan: Plan, vast: Collection[Shape] = ()) -> None:
+        """Each gate's probes at the timed shapes, up to its first failure. `run` finds the results waiting.
+
+        Those at `vast` shapes come last, since they often cost the runner its life, and the next takes long to start.
+        """
+        gates = [gate for gate in self._gates if not gate.not_applicable(plan)]
+        for shapes in ((plan.full, *plan.declared), vast):
+            gates = [gate for gate in gates if self._passes(gate, plan, shapes)]
+
+    def _passes(self, gate: Gate, plan: Plan, shapes: Collection[Shape]) -> bool:
+        return not any(self._observer.observe(probe).failed for probe in gate.probes(plan) if probe.shape in shapes)
 
     def run(self, plan: Plan, *, thorough: bool) -> None:
         """Unless `thorough`, the first failure is the last."""

@@ -133,6 +133,8 @@ class Observer:
     def _attempt(self, probe: Probe, run: Callable[[], Observation], *, plain: bool = False) -> Observation:
         """For a `plain` call, a rough comparison can stand in where the oracle does not fit."""
         self._between_probes()
+        if self._room.would_crowd(probe.shape):
+            self._session.finish_precompiling()
         self._room.fit(probe.shape)
         self._summary = ""
         try:

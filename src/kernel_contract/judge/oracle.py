@@ -67,6 +67,7 @@ class Oracle:
         self._references: dict[tuple[Shape, str | None, Scalars], Reference] = {}
         self._cases: dict[Probe, Case] = {}
         self._case_bytes = 0
+        self._large_case: Case | None = None  # Too large for those, and kept only from one config to the next.
         self._watched: dict[Probe, str | bool] = {}
         self._on_host: dict[Hashable, Any] = {}
         self.shortcuts = Shortcuts()
@@ -78,7 +79,11 @@ class Oracle:
     def nbytes(self) -> int:
         return sum(weights.nbytes for _, weights in self._models.values()) + self._case_bytes
 
+    def forget_large_case(self) -> None:
+        self._large_case = None
+
     def forget_cases(self) -> None:
+        self.forget_large_case()
         self._cases.clear()
         self._case_bytes = 0
         self.shortcuts.replays.clear()
@@ -164,7 +169,15 @@ class Oracle:
         return inputs.earlier(probe, case.given.inputs, self.derive("earlier", probe.shape, probe.trial), patterns)
 
     def case(self, probe: Probe) -> Case:
-        probe = probe.essence
+        if self._large_case and self._large_case.probe == probe.essence and probe.config is not None:
+            return self._large_case
+        self.forget_large_case()
+        case = self._case(probe.essence)
+        if probe.config is not None and case.probe not in self._cases:
+            self._large_case = case
+        return case
+
+    def _case(self, probe: Probe) -> Case:
         if probe in self._cases:
             self._cases[probe] = self._cases.pop(probe)
             return self._cases[probe]

@@ -14,7 +14,7 @@ from kernel_contract.judge.oracle import Oracle
 from kernel_contract.sandbox.protocol import Failure, Precompile, Rehearsal
 from kernel_contract.tasks.task import Task
 
-_LEAST_CORES, _MOST_CORES = 3, 8
+_LEAST_CORES, _MOST_CORES, _MANY_CORES = 3, 12, 8
 # Errors of a kernel's text. Others may come from a stride or a dtype that is different on real tensors.
 _WHATEVER_ITS_ARGUMENTS = re.compile(
     r"module '[\w.]+' has no attribute|NameError|unsupported AST node type|program_id axis must be"
@@ -45,7 +45,7 @@ def idle_cores() -> int:
 
 def cores_for(task: Task) -> int:
     """For the probes to come. Judges on a GPU often wait for it, so there even busy cores have time to spare."""
-    return idle_cores() or _LEAST_CORES * (task.on_gpu and len(os.sched_getaffinity(0)) >= _MOST_CORES)
+    return idle_cores() or _LEAST_CORES * (task.on_gpu and len(os.sched_getaffinity(0)) >= _MANY_CORES)
 
 
 def request(oracle: Oracle, entry: str, probes: Iterable[Probe], winners: dict[str, int], cores: int) -> Precompile:

@@ -70,6 +70,13 @@ class Room:
         """For one call."""
         self._change_to(max(self._for_stage, self._at(shape)))
 
+    def nearly_fits(self, shape: Shape) -> bool:
+        return self._at(shape) <= 2 * self._for_stage
+
+    def would_crowd(self, shape: Shape) -> bool:
+        """Whether a call at this shape needs far more than it holds, and other judges may then have to wait."""
+        return self._lease.had_company and not self.nearly_fits(shape) and self._at(shape) > self._lease.total / 4
+
     def grow(self) -> bool:
         """After a call ran out of memory, wait for more, and keep it. False if there is no more beside other judges."""
         # The card's other half is mostly what judges hold at rest.

@@ -251,6 +251,13 @@ class Session:
             return failure and failure.model_copy(update={"message": _readable(failure, process)})
         return None
 
+    def finish_precompiling(self) -> None:
+        """Wait for it, so that the runner need not compile with much memory in hand."""
+        if (companion := self.runner.companion) and companion.alive:
+            with self._lease.hold("none"), clock("compiling and building"), suppress(RunnerLost):
+                companion.wait(self._settings.timeout / 4)
+        self.stop_precompiling()
+
     def stop_precompiling(self) -> None:
         companion, self.runner.companion = self.runner.companion, None
         if companion:
@@ -266,6 +273,7 @@ class Session:
 
     def release(self) -> None:
         """Free the memory that calls at full size have left behind."""
+        self._oracle.forget_large_case()
         with suppress(Crash):  # The next probe finds the runner gone, and starts another.
             if self._runner and self._runner.alive:
                 self.ask(protocol.Attach(0))
@@ -339,4 +347,5 @@ class Session:
         if self._rehearsed_in:
             remove(self._rehearsed_in)
         self._oracle.forget_what_is_ahead()
+        self._oracle.forget_large_case()
         self.exchange.close()

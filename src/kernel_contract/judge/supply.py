@@ -50,13 +50,17 @@ class Runners:
         """In the runner's folder, and for no longer than the runner lives."""
         runner.companion = Runner(self._server, runner.scratch, request, confined=True)
         runner.companion.memory_limit = runner.memory_limit
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, runner.companion.pid, _NICENESS)
+        _make_nice(runner.companion)
 
     def rehearse(self, request: protocol.Precompile) -> Runner:
         """In a folder of its own, so that the spare stays untouched."""
         self.confinement  # noqa: B018 - raises before any candidate code runs
         return Runner(self._server, self._server.new_scratch(), request, confined=True)
+
+    def rehearse_trusted(self, request: protocol.Precompile) -> Runner:
+        process = Runner(self._server, self._server.new_scratch(), request, confined=False)
+        _make_nice(process)
+        return process
 
     @cached_property
     def confinement(self) -> list[str]:
@@ -114,6 +118,11 @@ class Runners:
             discard(runner)
             raise
         return runner
+
+
+def _make_nice(process: Runner) -> None:
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, process.pid, _NICENESS)
 
 
 def discard(runner: Runner) -> None:

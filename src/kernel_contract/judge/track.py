@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -10,6 +10,7 @@ from kernel_contract.core.clock import clock
 from kernel_contract.core.probe import Probe, Shape
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.verdict import GATE_TITLES
+from kernel_contract.judge import precompiler
 from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.demand import demand
@@ -21,6 +22,9 @@ from kernel_contract.judge.session import Session
 from kernel_contract.judge.supply import Runners
 from kernel_contract.judge.timing import Race, Raced
 from kernel_contract.scheduler.lease import Lease
+from kernel_contract.tasks import library
+
+_BASELINE_COMPILERS = 2
 
 
 @dataclass
@@ -61,6 +65,11 @@ class Timer:
     def prepare(self, shape: Shape = ()) -> None:
         """Start loading the baseline. It returns at once."""
         self.track.baseline.prepare(self.oracle.task, self.oracle.build_seed, shape)
+
+    def rehearse(self) -> None:
+        """After `prepare`, when there is other work to do before the race."""
+        request = partial(precompiler.request, self.oracle, library.ENTRY, [Probe()], {}, _BASELINE_COMPILERS)
+        self.track.baseline.rehearse(request)
 
     def race(self, models: Models, shape: Shape = ()) -> Raced:
         track, tf32 = self.track, self.track.settings.tf32

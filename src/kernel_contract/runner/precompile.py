@@ -1,12 +1,13 @@
 """Go through calls that are yet to come on empty tensors, and compile their Triton kernels side by side.
 
-This process has no GPU and launches nothing. All that it leaves is in the candidate's own compile cache, so a call
-that it cannot follow only costs the runner that compilation.
+This process has no GPU and launches nothing. All that it leaves is in the candidate's or the baseline's own compile
+cache, so a call that it cannot follow only costs the runner that compilation.
 """
 
 import os
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +27,7 @@ from kernel_contract.runner.loading import import_candidate, is_candidates, stor
 from kernel_contract.sandbox.protocol import Failure, Precompile, Rehearsal, Reply
 
 _REHEARSAL_SECONDS = 5.0  # Apart from compiling. Then the alarm ends this process.
+_NEVER_FOOLED = ("torch.", "triton.", "kernel_contract.core.", "kernel_contract.runner.")
 
 
 def run(request: Precompile, scratch: Path) -> Reply:
@@ -33,7 +35,11 @@ def run(request: Precompile, scratch: Path) -> Reply:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.compiler.set_stance("force_eager")
     compiler.install(request.capability)
-    fake_cuda.install(is_candidates)
+    cache = request.load and request.load.compile_cache
+    fooled = _is_baselines if cache else is_candidates
+    if cache:
+        os.environ["TRITON_CACHE_DIR"] = str(Path(cache, "triton"))
+    fake_cuda.install(fooled)
     compilers = Compilers(request.processes)
 
     def attempt(rehearsal: Rehearsal) -> Failure | None:
@@ -48,7 +54,7 @@ def run(request: Precompile, scratch: Path) -> Reply:
 
     if request.load:
         store(scratch, request.load.source, request.load.files)
-    with fake_cuda.FakeCuda(is_candidates, "meta"):
+    with fake_cuda.FakeCuda(fooled, "meta"):
         with alarm(_REHEARSAL_SECONDS):
             entry = getattr(import_candidate(scratch), request.entry)
         failures = list(map(attempt, request.rehearsals))
@@ -56,6 +62,11 @@ def run(request: Precompile, scratch: Path) -> Reply:
             compilers.most = 0
             failures = list(map(attempt, request.rehearsals[:1]))
     return Reply(failure=failures[0] if failures else None)
+
+
+def _is_baselines(frame: FrameType) -> bool:
+    """It may come from any package."""
+    return not f"{frame.f_globals.get('__name__')}.".startswith(_NEVER_FOOLED)
 
 
 def _rehearse(entry: Any, rehearsal: Rehearsal) -> None:

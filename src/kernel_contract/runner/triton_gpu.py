@@ -65,7 +65,10 @@ def install(launches: Launches, is_own: Callable[[Any], bool]) -> None:
 
         def foreign(*arguments: Any) -> None:
             launches.foreign += 1
-            with launches.profiled(kernel.name, own=False):
+            if launches.profile:
+                with launches.profiled(kernel.name, own=False):
+                    real(*arguments)
+            else:  # A baseline's launch must cost no more than a candidate's.
                 real(*arguments)
 
         # A kernel that was compiled from IR has no function.
