@@ -58,6 +58,16 @@ def test_small_work_goes_on_beside_a_queue_of_large_work():
     assert gpu.claim("first", 0) and gpu.granted("second") and gpu.claim("small", 10)
 
 
+def test_middling_work_starts_together_while_large_work_must_wait_for_an_older_job_anyway():
+    gpu = Gpu()
+    assert gpu.claim("first", 85)
+    assert not any(gpu.claim(*each) for each in (("older", 30), ("large", 85), ("younger", 30)))
+    gpu.now += PATIENCE_SECONDS
+    assert gpu.claim("first", 0) and gpu.granted("older") and gpu.granted("younger")
+    assert not gpu.claim("late", 30) and gpu.claim("small", 10)
+    assert gpu.claim("older", 0) and gpu.claim("younger", 0) and gpu.granted("large")
+
+
 def test_only_a_claim_on_the_whole_gpu_keeps_small_work_out():
     gpu = Gpu()
     assert gpu.claim("huge", 10**6) and gpu.claim("small", 10) and not gpu.claim("huge", WHOLE)
@@ -187,7 +197,8 @@ def test_a_scheduler_that_is_killed_is_replaced_and_learns_who_holds_what(leases
     larger.result(10)
 
 
-def test_a_judge_yields_to_a_timer_between_probes(leases):
+def test_a_judge_yields_to_a_timer_between_probes(leases, monkeypatch):
+    monkeypatch.setattr("kernel_contract.scheduler.lease._RENEWAL_SECONDS", 3600)
     (checker, timer), order = leases, []
 
     def time_something():

@@ -1,5 +1,6 @@
 import contextlib
 import math
+import os
 import threading
 import time
 from collections import Counter
@@ -53,18 +54,21 @@ def test_each_gpu_times_on_a_core_that_does_no_other_work(monkeypatch):
     given = {}
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))
     monkeypatch.setattr("os.sched_setaffinity", given.__setitem__)
-    with Cores(0).timing(1, 2), Cores(1).timing(3):
-        Cores(0).keep_to_work(4)
-        assert given == {1: [15], 2: [15], 3: [14], 4: list(range(14))}
-    assert given[1] == given[4]
+    ours, parent = os.getpid(), os.getppid()
+    with ThreadPoolExecutor(1) as threads:
+        second = threads.submit(threading.get_native_id).result()
+        with Cores(0).timing(ours), Cores(1).timing(parent):
+            Cores(0).keep_to_work(0)
+            assert [given[each] for each in (ours, second, parent, 0)] == [[15], [15], [14], list(range(14))]
+    assert given[ours] == given[second] == given[0]
 
 
 def test_eight_gpus_each_get_a_timing_core(monkeypatch):
     given = {}
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(32)))
-    monkeypatch.setattr("os.sched_setaffinity", lambda pid, cores: given.setdefault(pid, cores))
+    monkeypatch.setattr("os.sched_setaffinity", lambda pid, cores: given.setdefault(gpu, cores))
     for gpu in range(8):
-        with Cores(gpu, 8).timing(gpu):
+        with Cores(gpu, 8).timing(os.getpid()):
             pass
     assert sorted(given.values()) == [[core] for core in range(24, 32)]
 

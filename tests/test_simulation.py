@@ -89,7 +89,7 @@ class Cluster:
             self.later(self.work[who][1].popleft()[2], self.step, who)
         held = [self.claims[who].memory for who in granted if self.claims[who].memory]
         turns = [self.claims[who].turn for who in granted if self.claims[who].turn != "none"]
-        assert len(held) < 2 or (WHOLE not in held and sum(min(each, int(0.9 * ROOM)) for each in held) <= ROOM)
+        assert len(held) < 2 or (WHOLE not in held and sum(min(each, int(0.85 * ROOM)) for each in held) <= ROOM)
         assert len(turns) < 2 or "alone" not in turns
 
     def mishap(self, _):

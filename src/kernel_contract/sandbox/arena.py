@@ -51,6 +51,7 @@ class Arena:
             self._address = driver.map_memory(descriptor, size, device.index)
         else:
             self._mapping = mmap.mmap(descriptor, size)
+        self._whole = self._as_tensor(0, size)
 
     @classmethod
     def create(cls, size: int, device: torch.device) -> "Arena":
@@ -66,6 +67,9 @@ class Arena:
         return arena
 
     def bytes(self, start: int, count: int) -> torch.Tensor:
+        return self._whole.narrow(0, start, count)
+
+    def _as_tensor(self, start: int, count: int) -> torch.Tensor:
         if self.device.type == "cpu":
             return torch.frombuffer(self._mapping, dtype=torch.uint8, offset=start, count=count)
         interface = {"shape": (count,), "typestr": "|u1", "data": (self._address + start, False), "version": 2}
@@ -73,7 +77,7 @@ class Arena:
 
     def tensor(self, slot: Slot) -> torch.Tensor:
         """A tensor with a storage of its own, so that it looks like any other."""
-        storage = self.bytes(slot.start, slot.nbytes).untyped_storage()
+        storage = self._as_tensor(slot.start, slot.nbytes).untyped_storage()
         return torch.empty(0, dtype=slot.dtype, device=self.device).set_(storage, slot.offset, slot.shape, slot.stride)
 
     def guards(self, slot: Slot) -> list[torch.Tensor]:
@@ -83,6 +87,7 @@ class Arena:
 
     def close(self) -> None:
         os.close(self.descriptor)
+        del self._whole
         if self.device.type == "cuda":
             driver.unmap_memory(self._address, self.size)
         else:

@@ -102,10 +102,10 @@ class Runner:
         return self._receive(timeout)
 
     def check_leftovers(self) -> None:
-        for patience in (0.0, 0.05, 0.2):
-            time.sleep(patience)
+        for patience in (0.05, 0.2, 0.0):
             if not (extra := usage.members(self.pid).keys() - {self.pid}):
                 return
+            time.sleep(patience)
         raise self._lose(f"left {len(extra)} child process{'es' if len(extra) > 1 else ''} running")
 
     def watch(self) -> None:

@@ -16,7 +16,7 @@ from kernel_contract.sandbox.launch import launch
 from kernel_contract.scheduler import service
 from kernel_contract.scheduler.policy import WHOLE, Claim, Notice, Turn
 
-_SECONDS_TO_MAKE_WAY, _POLL_SECONDS = 1.5, 0.2
+_SECONDS_TO_MAKE_WAY, _POLL_SECONDS, _RENEWAL_SECONDS = 1.5, 0.2, 0.2
 _MOST_LOSSES = 5  # In a row.
 
 
@@ -30,6 +30,7 @@ class Lease:
         self._held, self._notice = Claim(total=total, resting=resting), Notice()
         self._channel: socket.socket | None = None
         self._claims = self._answered = 0
+        self._switched = 0.0
         self.scheduler: subprocess.Popen[bytes] | None = None  # If this judge started it.
 
     @property
@@ -62,10 +63,13 @@ class Lease:
             time.sleep(_SECONDS_TO_MAKE_WAY)
 
     def squeezed(self) -> bool:
+        return self._latest().squeezed
+
+    def _latest(self) -> Notice:
         with suppress(OSError):  # The next claim finds out.
             while self._channel and self._listen(0):
                 pass
-        return self._notice.squeezed
+        return self._notice
 
     @property
     def had_company(self) -> bool:
@@ -93,13 +97,16 @@ class Lease:
             self.switch(before)
 
     def yield_to_timers(self) -> None:
-        with self.hold("none"):
-            pass
+        """Also now and then, since the scheduler takes an old turn for one long call."""
+        if self._latest().timer_waits or time.monotonic() > self._switched + _RENEWAL_SECONDS:
+            with self.hold("none"):
+                pass
 
     def switch(self, turn: Turn) -> None:
         if turn != self.turn:
             with clock("waiting for the GPU"):
                 self._claim(turn=turn)
+            self._switched = time.monotonic()
 
     def close(self) -> None:
         if self._channel:

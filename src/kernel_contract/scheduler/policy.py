@@ -9,7 +9,7 @@ Turn = Literal["none", "shared", "alone"]
 WHOLE = 1 << 62  # As a number of bytes: the GPU with no other judge on it.
 PATIENCE_SECONDS = 5.0  # After this long, a judge that waits for memory is passed only by those that fit beside it.
 LONG_HOLD_SECONDS, LONG_TURN_SECONDS = 20.0, 1.0
-_MOST_OF_THE_ROOM = 0.9  # So that small work always fits beside large.
+_MOST_OF_THE_ROOM = 0.85  # So that small work always fits beside large.
 SMALL_SHARE = 0.05  # Of a GPU's bytes.
 
 
@@ -35,6 +35,7 @@ class Notice(BaseModel):
     company: bool = False  # Another judge has been at work since this one's job began.
     squeezed: bool = False
     memory_wanted: bool = False  # A judge is waiting for some.
+    timer_waits: bool = False  # A judge is waiting to have the GPU alone.
     sharers: int = 1  # How many had a turn when this one last claimed.
 
 
@@ -45,6 +46,7 @@ class _Judge:
     asked: float  # For what it is waiting for.
     memory: int = 0
     memory_since: float = 0.0
+    passed: bool = False  # It got its memory on its own, and not by starting together with an older job.
     turn: Turn = "none"
     turn_since: float = 0.0
     company: bool = False
@@ -92,12 +94,14 @@ class Scheduler:
             judge.company |= len(working) > 1
         squeezing = any(judge.claim.squeezing for judge in judges)
         memory_wanted = any(judge.lacks_memory for judge in judges)
+        timer_waits = any(judge.lacks_turn and judge.claim.turn == "alone" for judge in judges)
         return {
             who: Notice(
                 granted=not (judge.lacks_memory or judge.lacks_turn),
                 company=judge.company,
                 squeezed=squeezing and not judge.claim.squeezing,
                 memory_wanted=memory_wanted,
+                timer_waits=timer_waits,
                 sharers=judge.sharers,
             )
             for who, judge in self._judges.items()
@@ -114,7 +118,11 @@ class Scheduler:
 
     @staticmethod
     def _grant_memory(judges: list[_Judge], now: float) -> None:
-        """Oldest job first. Whoever fits passes one that does not, until that one's patience is over."""
+        """Oldest job first. Whoever fits passes one that does not, until that one's patience is over.
+
+        Even then, all that fit may start together with an older job that it must wait for. One by one, jobs of middling
+        size would each leave most of the GPU idle.
+        """
         total = min(judge.claim.total for judge in judges)
         room = max(total - sum(judge.claim.resting for judge in judges), total // 8, 1)
 
@@ -123,18 +131,21 @@ class Scheduler:
 
         free = room - sum(size(judge.memory) for judge in judges)
         beside: int | None = None  # What those that pass an overdue judge may still take, without delaying it.
+        starting, together = 0, False  # Bytes that are granted now.
         for judge in sorted((judge for judge in judges if judge.lacks_memory), key=lambda judge: judge.began):
             wanted, due = size(judge.claim.memory), judge.asked + PATIENCE_SECONDS
             long_ago = min(judge.asked, now - LONG_HOLD_SECONDS)
             if wanted <= (free if beside is None else min(free, beside)):
                 judge.memory, judge.memory_since, judge.asked = judge.claim.memory, now, now
-                free -= wanted
+                judge.passed, free, starting = not together, free - wanted, starting + wanted
                 beside = None if beside is None else beside - wanted
             elif wanted + sum(size(other.memory) for other in judges if other.memory_since <= long_ago) > room:
                 continue  # It waits for work that may last for minutes, and room kept for it would stand empty.
             elif beside is None and now >= due:
-                passed = (other for other in judges if other.memory_since >= due and other.began > judge.began)
-                beside = room - wanted - sum(size(other.memory) for other in passed)
+                if together := together or wanted + starting > room:
+                    continue
+                younger = (other for other in judges if other.memory_since >= due and other.began > judge.began)
+                beside = room - wanted - sum(size(other.memory) for other in younger if other.passed)
 
     @staticmethod
     def _grant_turns(judges: list[_Judge], now: float) -> None:
