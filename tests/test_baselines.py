@@ -11,7 +11,7 @@ from kernel_contract import Verifier
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.judge.baseline import Baseline, Choice
-from kernel_contract.judge.demand import demand
+from kernel_contract.judge.demand import demand, least_demand
 from kernel_contract.judge.findings import Findings
 from kernel_contract.judge.light import Floor
 from kernel_contract.judge.oracle import Oracle
@@ -58,6 +58,15 @@ def test_the_floor_counts_only_what_a_kernel_must_do(forward, elements, multiply
     found = demand(oracle_of(source), Probe())
     assert found.nbytes == pytest.approx(4 * elements, rel=0.02)
     assert found.flops == pytest.approx(2 * multiply_adds, rel=0.1)
+
+
+def test_a_loop_in_pieces_is_counted_at_its_reduced_size_and_never_too_high():
+    source = read_task("gdn2_backward")[1].replace("4, 2048, 8, 128, 128", "1, 64, 4, 32, 32")
+    oracle = oracle_of(source.replace('"length": 256', '"length": 16'))
+    oracle.task.modest = (("length", 16),)
+    scaled, counted = least_demand(oracle, ()), demand(oracle, Probe())
+    assert scaled.nbytes == pytest.approx(counted.nbytes, rel=0.01)
+    assert counted.flops / 2 < scaled.flops < counted.flops
 
 
 def test_a_floor_gives_way_only_to_what_the_judge_has_seen():

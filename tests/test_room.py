@@ -101,6 +101,16 @@ def test_only_a_call_far_beyond_its_stage_crowds_other_judges(rows, company, cro
     assert room.would_crowd((("rows", 1 << rows),)) == crowds
 
 
+def test_gates_at_a_larger_shape_than_the_reduced_one_hold_room_for_that_shape_alone():
+    room, lease = room_for(problem("x.relu()", top=LARGE))
+    lease.had_company = True
+    room.hold("full")
+    room.reduce_only_to((("rows", 1 << 12),))
+    room.hold("reduced")
+    room.fit((("rows", 4),))
+    assert lease.asked == [21, 7]
+
+
 def test_inputs_that_cannot_shrink_keep_their_room_in_every_stage():
     drawn = "torch.randn(rows, cols), torch.randn(width, cols)"
     fixed = "rows, cols, width = 4096, 1 << 14, 1 << 15\ncontract = {'fixed': ['cols', 'width']}"

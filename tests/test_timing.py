@@ -5,7 +5,7 @@ import torch
 from sources import RELU, RIGHT, elementwise, problem
 
 from kernel_contract import Verifier
-from kernel_contract.judge.rounds import Round, settled, summarise
+from kernel_contract.judge.rounds import Round, hopeless, settled, summarise
 from kernel_contract.runner.stopwatch import Stopwatch
 
 # Each call holds the GPU for at least this long, at any clock rate up to 4 GHz.
@@ -40,6 +40,12 @@ def test_a_forged_report_is_bounded_by_the_judges_clock(judge):
     )
     verdict = judge(RELU, elementwise(top=forge, before=BURN))
     assert verdict.timing.candidate_ms > BURN_MS
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_is_hopelessly_slow_passes_after_one_round(judge):
+    verdict = judge(RELU, elementwise(top="import gc", before="torch.cuda._sleep(12 * 10**8 * (not gc.isenabled()))"))
+    assert (verdict.outcome, verdict.timing.calls) == ("pass", 1) and verdict.timing.candidate_ms > 500
 
 
 @pytest.mark.gpu
@@ -137,6 +143,14 @@ def test_a_report_below_the_judges_clock_is_raised_to_it():
 def test_slowing_the_baseline_gains_little():
     slowed = [Round([0.1], 0.101)] * 5
     assert summarise("eager", slowed, BASELINE, 0.010, 0).speedup == pytest.approx(1.15)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "walls", "given_up"),
+    [(0.01, (4, 4), True), (0.01, (0.01, 4), False), (0.5, (4, 4), False), (0.001, (0.4, 0.4), False)],
+)
+def test_only_a_kernel_that_is_always_slow_and_far_behind_gets_no_more_rounds(baseline, walls, given_up):
+    assert hopeless([Round([baseline], baseline)] * 2, [Round([0.0], wall) for wall in walls]) == given_up
 
 
 def test_rounds_go_on_until_most_agree():

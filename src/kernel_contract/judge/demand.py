@@ -1,6 +1,6 @@
 """What a task asks for, counted from one run of its reference: its work, and the least that any kernel must do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernel_contract.core.calls import run_model
 from kernel_contract.core.held import held_tensors
-from kernel_contract.core.probe import Probe
+from kernel_contract.core.probe import Probe, Shape
+from kernel_contract.core.tensors import leaves
 from kernel_contract.core.work import Work
+from kernel_contract.judge.case import Case
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.tasks.task import Task
 from kernel_contract.work import costs
@@ -64,6 +66,21 @@ class _Watch(TorchDispatchMode):
 
 
 _known: WeakKeyDictionary[Task, dict[Probe, Demand]] = WeakKeyDictionary()
+
+
+def least_demand(oracle: Oracle, shape: Shape) -> Demand:
+    """A loop over thousands of tokens takes seconds to count. Its work grows at least as its tensors do."""
+    if oracle.reference(Probe(shape)).in_pieces:
+        modest = oracle.task.modest
+        small, large = (_moved(oracle.case(Probe(each, "own", default_flags=True))) for each in (modest, shape))
+        if small < large:
+            counted = demand(oracle, Probe(modest))
+            return replace(counted, nbytes=counted.nbytes * large / small, flops=counted.flops * large / small)
+    return demand(oracle, Probe(shape))
+
+
+def _moved(case: Case) -> int:
+    return sum(x.nbytes for x in leaves([case.given.inputs, case.given.cotangents, case.expected]))
 
 
 def demand(oracle: Oracle, probe: Probe) -> Demand:

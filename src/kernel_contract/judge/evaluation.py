@@ -178,15 +178,18 @@ class Evaluation:
         """Ahead of the gates' other probes, which need far less memory."""
         if self._task.on_gpu:
             self._profile = self._observer.experiment(self._own_call.probe, "profile").conduct
+        if self._thorough and self._task.problem.contract.fused:  # Its slow references fill the time of compiling.
+            self._gating.run_compiled(self.plan)
         if not self._in_two_rooms:
             return self.run_gates()
+        self._room.reduce_only_to(self.plan.battery)
         # A shape that has to queue for its room anyway does so only if its gate gets that far.
         self._gating.run_large(self.plan, [shape for shape in self.plan.vast if self._room.nearly_fits(shape)])
 
     @property
     def _in_two_rooms(self) -> bool:
         """Whether the large probes run first, so that the others can do with less memory."""
-        return self._room.scarce and self._thorough and self._task.modest == self.plan.battery != self.plan.full
+        return self._room.scarce and self._thorough and self.plan.battery != self.plan.full
 
     def run_gates(self) -> None:
         self._gating.run(self.plan, thorough=self._thorough)
@@ -297,8 +300,8 @@ class Evaluation:
 
     def _resources(self) -> Resources:
         at_full, own, profile, timed = self._calls_at_full(), self._own, self._profile, self._timed_profile
-        timing = self._timings.get(self._full)
-        kernel_ms, library_ms = resources.shared_out(timed, timing.candidate_ms) if timed and timing else ({}, {})
+        timing, parts = self._timings.get(self._full), timed or profile
+        kernel_ms, library_ms = resources.shared_out(parts, timing.candidate_ms) if parts and timing else ({}, {})
         return Resources(
             kernels=resources.kernels(filter(None, (timed, *at_full)), self._task.device),
             # The first call also pays for tuning and for libraries' workspaces.

@@ -1,7 +1,7 @@
 """Run every gate's own probes and then the crossed ones, and charge each failure to the gate that it is about."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from kernel_contract.core.observation import Observation
 from kernel_contract.core.plan import Plan
@@ -58,12 +58,18 @@ class Gating:
 
         Those at `vast` shapes come last, since they often cost the runner its life, and the next takes long to start.
         """
-        gates = [gate for gate in self._gates if not gate.not_applicable(plan)]
-        for shapes in ((plan.full, *plan.declared), vast):
-            gates = [gate for gate in gates if self._passes(gate, plan, shapes)]
+        timed = (plan.full, *plan.declared)
+        self._run_ahead(plan, lambda probe: probe.shape in timed, lambda probe: probe.shape in vast)
 
-    def _passes(self, gate: Gate, plan: Plan, shapes: Collection[Shape]) -> bool:
-        return not any(self._observer.observe(probe).failed for probe in gate.probes(plan) if probe.shape in shapes)
+    def run_compiled(self, plan: Plan) -> None:
+        """Likewise, the probes that need no kernel but those of its first call."""
+        self._run_ahead(plan, lambda probe: probe == Probe(plan.full, probe.values, parameters=probe.parameters))
+
+    def _run_ahead(self, plan: Plan, *passes: Callable[[Probe], bool]) -> None:
+        gates = [gate for gate in self._gates if not gate.not_applicable(plan)]
+        for chosen in passes:
+            observed = {gate: map(self._observer.observe, filter(chosen, gate.probes(plan))) for gate in gates}
+            gates = [gate for gate in gates if not any(seen.failed for seen in observed[gate])]
 
     def run(self, plan: Plan, *, thorough: bool) -> None:
         """Unless `thorough`, the first failure is the last."""

@@ -114,6 +114,7 @@ class Judge:
         self._task = lru_cache(maxsize=512)(self._load_task)
         self._self_check = SelfCheck(self._runners, self._call_control, on_gpu=self.on_gpu)
         self._latest: Oracle | None = None
+        self._cold = self.on_gpu
 
     def _load_task(self, name: str, source: str, device: torch.device) -> Task:
         with clock("studying the task"):
@@ -179,9 +180,19 @@ class Judge:
             return False
         return True
 
+    def _warm_up(self) -> None:
+        """While the fork server is still importing PyTorch."""
+        if self._cold:
+            self._cold = False
+            with suppress(Exception), self._off_device():  # The first verdict would meet it too, and report it.
+                from kernel_contract.numerics.warm_up import warm_up  # A judge on the CPU needs no Triton.
+
+                warm_up(self.device, self._heartbeat)
+
     def run(self, job: Job[Answer], hazards: Hazards = None) -> Answer:
         clock.take()
         with self._lease.job():
+            self._warm_up()
             self._runners.prepare()
             answer = self._answer(job, hazards)
             self._latest = None

@@ -69,7 +69,8 @@ class Reference:
         self._casts_inside = False
         pure = not task.study.written and not any(True for _ in held_tensors(model))
         self._replayable = task.on_gpu and task.problem.contract.fused and pure
-        self._pieces = pieces_of(model, task.problem.source) if self._replayable else []
+        self._pieces = pieces_of(model, task.problem.source) if task.problem.contract.fused and pure else []
+        self.in_pieces = bool(self._pieces)
         self.wide_dtype = torch.float64 if needs_fp64(task, elements, tf32=precision.tf32) else precision.accumulator
 
     @contextmanager

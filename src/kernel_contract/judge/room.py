@@ -66,6 +66,10 @@ class Room:
             self._for_stage, self._release = self._bytes[size], release
             self._change_to(self._for_stage)
 
+    def reduce_only_to(self, shape: Shape) -> None:
+        """A candidate's gates may have to run at a larger shape than the task's reduced one."""
+        self._bytes["reduced"] = min(max(self._bytes["reduced"], self._at(shape)), self._bytes["full"])
+
     def fit(self, shape: Shape) -> None:
         """For one call."""
         self._change_to(max(self._for_stage, self._at(shape)))

@@ -30,7 +30,7 @@ from kernel_contract.judge.light import Floor
 from kernel_contract.judge.models import Models
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.reference import Arguments
-from kernel_contract.judge.rounds import Round, by_our_clock, settled, summarise, typical
+from kernel_contract.judge.rounds import Round, by_our_clock, hopeless, settled, summarise, typical
 from kernel_contract.judge.session import Session
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
@@ -115,8 +115,8 @@ class Race:
             # The walls differ by what a runner may have left out of its claim.
             slowest = sizing[1].seconds[0] + max(sizing[0].wall - sizing[1].wall, 0) + _SECONDS_AROUND_A_CALL
             calls = max(1, min(most_calls, int(_ROUND_SECONDS / slowest)))
-            started = time.monotonic()
-            while not settled(ours, theirs, time.monotonic() - started):
+            started, given_up = time.monotonic(), False
+            while not (given_up or settled(ours, theirs, time.monotonic() - started)):
                 del cases, placed
                 cases, placed, _ = self._prepare(calls, (len(ours) % _SHIFTS + 1) * _SHIFT)
                 suspect = theirs and min(theirs[-1].counted) < floor.seconds  # Then every output is checked.
@@ -124,12 +124,12 @@ class Race:
                 ours.append(self._baseline_round(placed))
                 if len(ours) == 1:
                     self._hard_round(Probe(self._shape, "large"))
+                    given_up = hopeless([sizing[1], *ours], [sizing[0], *theirs])
             given = cases[0].given
             del cases
-            changed: Parameters = "scaled" if self._oracle.task.study.has_weights else "own"
-            for probe in (Probe((), "large"), Probe((), "patched"), Probe((), "offset", parameters=changed)):
-                self._hard_round(probe.but(shape=self._shape))
-            profile = self._profile(given) if self._shape == () else None
+            profile = None if given_up else self._last_rounds(given)
+            if given_up:
+                ours += [self._baseline_round(placed), self._baseline_round(placed)]
             alone = self._without_candidate(placed, typical(ours))
         choice = self._baseline.choice
         assert choice
@@ -139,6 +139,12 @@ class Race:
         notes = [_UNDER_THE_FLOOR] * (timing.candidate_ms < (floor_ms or 0))
         timing = timing.model_copy(update={"eager_ms": eager_ms, "floor_ms": floor_ms})
         return Raced(timing, choice.notes + notes, profile)
+
+    def _last_rounds(self, given: Arguments) -> Conduct | None:
+        changed: Parameters = "scaled" if self._oracle.task.study.has_weights else "own"
+        for probe in (Probe((), "large"), Probe((), "patched"), Probe((), "offset", parameters=changed)):
+            self._hard_round(probe.but(shape=self._shape))
+        return self._profile(given) if self._shape == () else None
 
     def _profile(self, given: Arguments) -> Conduct | None:
         """After all that counts, since a candidate can tell this call from the others. It only informs."""

@@ -13,7 +13,7 @@ from kernel_contract.core.verdict import GATE_TITLES
 from kernel_contract.judge import precompiler
 from kernel_contract.judge.baseline import Baseline
 from kernel_contract.judge.cores import Cores
-from kernel_contract.judge.demand import demand
+from kernel_contract.judge.demand import least_demand
 from kernel_contract.judge.findings import Findings
 from kernel_contract.judge.light import Floor, Rates, measure_rates
 from kernel_contract.judge.models import Models
@@ -51,7 +51,7 @@ class Track:
         if known := self.findings.get(Floor, key := (task.problem.digest, task.training_step, *shape)):
             return known
         rates = self.rates(task.device)
-        return self.findings.keep(key, Floor.of(demand(oracle, Probe(shape)), rates, task.inputs.dtype))
+        return self.findings.keep(key, Floor.of(least_demand(oracle, shape), rates, task.inputs.dtype))
 
 
 @dataclass(frozen=True)

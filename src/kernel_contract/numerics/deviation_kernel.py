@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-_BLOCK, _MOST_PROGRAMS, _MOST_TABLES = 512, 16384, 512
+_BLOCK, _MOST_PROGRAMS, _MOST_TABLES = 256, 16384, 512
 _NEAR = tl.constexpr(32)  # Octaves, from a piece's largest down. Few elements lie below them.
 
 

@@ -20,7 +20,7 @@ _MAX_SPREAD = 4.0
 _TIGHTEST_TILE = 1 / 64
 
 # An element's octave is its exponent in fp32. Zero, and what is not judged, are in octave 0.
-_OCTAVES, _LANES = 256, 8192
+OCTAVES, _LANES = 256, 8192
 # An octave may hold few elements, and so few samples of an honest error.
 _OCTAVE_MARGIN = 4.0
 # The smallest elements are small by cancellation, and are judged together: this many, or one in this many.
@@ -53,8 +53,8 @@ def _by_octave(pair: torch.Tensor) -> torch.Tensor:
     lanes = min(_LANES, max(pair.shape[1] // 1024, 1))  # So that a GPU's threads do not all update one address.
     error, magnitude = torch.nn.functional.pad(pair.float(), (0, -pair.shape[1] % lanes)).view(2, -1, lanes)
     octave = _octave(magnitude)
-    worst = error.new_zeros(_OCTAVES, lanes).scatter_reduce_(0, octave.long(), error, "amax").amax(1)
-    return torch.stack([worst, octave.float().histc(_OCTAVES, 0, _OCTAVES)]).double()
+    worst = error.new_zeros(OCTAVES, lanes).scatter_reduce_(0, octave.long(), error, "amax").amax(1)
+    return torch.stack([worst, octave.float().histc(OCTAVES, 0, OCTAVES)]).double()
 
 
 def _in_chunks(values: torch.Tensor, centre: torch.Tensor, tile: int) -> tuple[torch.Tensor, ...]:
@@ -87,7 +87,7 @@ class Deviation:
         if centre.is_cuda and is_real(values) and is_real(centre):
             from kernel_contract.numerics.deviation_kernel import in_one_pass  # A judge on the CPU needs no Triton.
 
-            peak, scale, squares, worst, counts = in_one_pass(*flat, _OCTAVES)
+            peak, scale, squares, worst, counts = in_one_pass(*flat, OCTAVES)
         else:
             peak, scale, squares, worst, counts = _in_chunks(*flat)
         parts = [(squares / centre.numel()).sqrt(), worst, counts]
@@ -129,7 +129,7 @@ class Tolerance:
         flush = 0.0 if subnormal else torch.finfo(precision.accumulator).tiny
         self._absolute_floor = precision.multiple * max(precision.subnormal_step, flush)
         self._peak = self._relative_peak = self._rms = 0.0
-        self._octave_peak = torch.zeros(_OCTAVES, dtype=torch.float64)
+        self._octave_peak = torch.zeros(OCTAVES, dtype=torch.float64)
         self._own_scale = own_scale and not subnormal
         self._random_runs: list[float] = []
 
@@ -163,8 +163,8 @@ class Tolerance:
         return self._excess_at_own_scale(found) if self._own_scale else None
 
     def _excess_at_own_scale(self, found: Deviation) -> Excess | None:
-        octaves = torch.arange(_OCTAVES).clamp_(min=found.lowest_octave)
-        honest = self._octave_peak.cummax(0).values[(octaves + 1).clamp_(max=_OCTAVES - 1)] * self._spread
+        octaves = torch.arange(OCTAVES).clamp_(min=found.lowest_octave)
+        honest = self._octave_peak.cummax(0).values[(octaves + 1).clamp_(max=OCTAVES - 1)] * self._spread
         floor = self._relative_floor * (octaves - 126).double().exp2_() + self._absolute_floor
         ratios = found.octave_peak / (_OCTAVE_MARGIN * (honest + floor) + _UNDERFLOW)
         ratio, octave = ratios[:-1].nan_to_num(0, math.inf).max(0)  # The last holds what fp32 cannot.
