@@ -68,6 +68,12 @@ def test_on_a_tiny_task_the_brief_limit_convicts_only_if_the_least_inputs_exceed
     assert reason in untimed.verify(tiny, candidate).reason
 
 
+def test_a_hang_that_needs_an_earlier_call_is_not_forgiven_in_a_new_runner(untimed, relu):
+    top = FINDS_THE_CHANNEL + BUSY + "calls = []"
+    verdict = untimed.verify(relu, elementwise(top=top, before="calls.append(0); busy(999 * (len(calls) == 3))"))
+    assert "timed out after 2 s on the GPU" in verdict.reason
+
+
 def test_a_call_that_stays_in_python_gives_up_its_turn_now_and_then(monkeypatch):
     from kernel_contract.runner import turns
 

@@ -31,6 +31,10 @@ class Allowance:
         if self._used >= limit:
             raise Overdue(f"its kernels timed out after {limit:.3g} s on the GPU")
 
+    def note_result(self) -> None:
+        """A later hang may depend on the calls before it, and would not show again in a new runner."""
+        self._if_tiny = max(self._if_tiny, _FIRST_SECONDS)
+
     def hangs(self, probe: Probe, is_overdue: Callable[[Probe], bool], reference_seconds: Callable[[], float]) -> bool:
         """About a probe that was overdue. If it does not hang, the allowance has grown for another try."""
         if self._if_tiny < _FIRST_SECONDS:

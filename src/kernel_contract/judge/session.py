@@ -330,6 +330,7 @@ class Session:
                 self.ask(replace(request, outputs=[], keep_inputs=True), shape=shape)
         self.exchange.write(placed)
         reply = self.ask(replace(request, release=release), shape=shape)
+        self.allowance.note_result()
         outputs = self.exchange.outputs(placed) + self.exchange.inputs(placed, study.written)
         changed = self.exchange.inputs_changed(placed, study.written)
         return Called(reply, outputs, changed, self.exchange.guards_broken(placed))
