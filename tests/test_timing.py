@@ -147,10 +147,15 @@ def test_slowing_the_baseline_gains_little():
 
 @pytest.mark.parametrize(
     ("baseline", "walls", "given_up"),
-    [(0.01, (4, 4), True), (0.01, (0.01, 4), False), (0.5, (4, 4), False), (0.001, (0.4, 0.4), False)],
+    [(0.01, (4, 4), True), (0.01, (0.01, 4), False), (0.5, (4, 4), False), (0.001, (0.05, 0.05), False)],
 )
 def test_only_a_kernel_that_is_always_slow_and_far_behind_gets_no_more_rounds(baseline, walls, given_up):
-    assert hopeless([Round([baseline], baseline)] * 2, [Round([0.0], wall) for wall in walls]) == given_up
+    assert hopeless([Round([baseline], baseline)] * 2, [Round([wall], wall) for wall in walls]) == given_up
+
+
+@pytest.mark.parametrize("slow", [Round([0.0], 4), Round([4], 0.01)])
+def test_one_clock_alone_does_not_end_the_rounds(slow):
+    assert not hopeless(BASELINE, [slow] * 2)
 
 
 def test_rounds_go_on_until_most_agree():

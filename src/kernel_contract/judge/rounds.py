@@ -7,7 +7,7 @@ from kernel_contract.core.verdict import Timing
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SLOW_SECONDS, _AGREEMENT = 3, 25, 0.1, 0.01
 _SECONDS_TO_SETTLE = 5  # A slow oracle makes every round long, and the other judges are waiting.
-_HOPELESS_SECONDS, _HOPELESS_FACTOR = 0.5, 10
+_HOPELESS_FACTOR = 10
 _MIN_NOISE, _MIN_NOISE_SECONDS = 0.02, 5e-7
 # What the judge's clock forgives in a round: scheduling, and a share of the overhead that it cannot see into.
 _SLACK_SECONDS, _SLACK_SHARE = 5e-4, 0.25
@@ -31,9 +31,9 @@ def typical(rounds: list[Round]) -> float:
 
 
 def hopeless(ours: list[Round], theirs: list[Round]) -> bool:
-    """So slow by the judge's own clock that no shortcut has paid, and more rounds would only hold others up."""
-    limit = max(_HOPELESS_SECONDS, _HOPELESS_FACTOR * max(each.wall for each in ours))
-    return all(each.wall > limit for each in theirs)
+    """So slow by both clocks that no shortcut has paid, and more rounds would only hold others up."""
+    limit = max(_SLOW_SECONDS, _HOPELESS_FACTOR * max(each.wall for each in ours))
+    return all(min(each.wall, *each.seconds) > limit for each in theirs)
 
 
 def settled(ours: list[Round], theirs: list[Round], elapsed: float) -> bool:
