@@ -20,25 +20,53 @@ WIDE = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 @pytest.mark.skipif(ON_GPU or INTERPRETED, reason="the others run here")
 def test_the_others_pass_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "ignore", __file__]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-W",
+        "ignore",
+        "-m",
+        "not gpu",
+        __file__,
+    ]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and " 1 skipped" in done.stdout, done.stdout[-3000:]
 
 
-@runs_kernels
-@pytest.mark.parametrize("shape", [(), (3, 5), (7, 701), *[(700, 301), (9, 2**20 + 7)] * ON_GPU])
-@pytest.mark.parametrize("dtypes", ["float32 float32", "float32 float64", f"{NARROW[-1]} float64", "float16 float16"])
-def test_a_deviation(shape, dtypes):
+def spoilt_pairs(shape, dtypes):
+    """Values and their centre: finite, then with special values in the centre, and then in both."""
     torch.manual_seed(0)
     centre = torch.randn(shape, dtype=torch.float64) * torch.randint(-140, 10, shape).double().exp2()
     values = centre * (1 + torch.randn(shape) / 100)
     for spoilt in (None, centre, values):
         for special in (0, torch.inf, torch.nan) if spoilt is not None else ():
             spoilt[torch.rand(shape) < 1e-3] = special
-        pair = [x.to(getattr(torch, name)).view(-1) for x, name in zip((values, centre), dtypes.split(), strict=True)]
-        tile = tolerance._tile_length(centre)
-        *wanted, counts = tolerance._in_chunks(*pair, tile)
-        *found, ours = (y.cpu() for y in deviation_kernel.in_one_pass(*(x.to(DEVICE) for x in pair), tile, 256))
+        yield [x.to(getattr(torch, name)) for x, name in zip((values, centre), dtypes.split(), strict=True)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(), (3, 5), (700, 301), (2, 2**20 + 7)])
+@pytest.mark.parametrize("dtypes", ["float32 float32", "float32 float64", "bfloat16 float64", "float16 float16"])
+def test_the_gpu_measures_a_deviation_as_the_cpu_does(shape, dtypes):
+    for pair in spoilt_pairs(shape, dtypes):
+        found = [vars(tolerance.Deviation.measure(*(x.to(device) for x in pair))) for device in ("cpu", "cuda")]
+        for each in found:
+            each["octave_count"][0] = 0  # With padding, and never read.
+        torch.testing.assert_close(*found, rtol=1e-12, atol=0)
+
+
+@runs_kernels
+@pytest.mark.parametrize("shape", [(), (3, 5), (7, 701), *[(700, 301), (9, 2**20 + 7)] * ON_GPU])
+@pytest.mark.parametrize("dtypes", ["float32 float32", "float32 float64", f"{NARROW[-1]} float64", "float16 float16"])
+def test_a_deviation(shape, dtypes):
+    for pair in spoilt_pairs(shape, dtypes):
+        flat, tile = [x.view(-1) for x in pair], tolerance._tile_length(pair[1])
+        *wanted, counts = tolerance._in_chunks(*flat, tile)
+        *found, ours = (y.cpu() for y in deviation_kernel.in_one_pass(*(x.to(DEVICE) for x in flat), tile, 256))
         torch.testing.assert_close([*found, ours[1:]], [*wanted, counts[1:]], rtol=1e-11, atol=0)
 
 
