@@ -127,9 +127,11 @@ class Race:
                     given_up = hopeless([sizing[1], *ours], [sizing[0], *theirs])
             given = cases[0].given
             del cases
-            profile = None if given_up else self._last_rounds(given)
             if given_up:
+                profile = None
                 ours += [self._baseline_round(placed), self._baseline_round(placed)]
+            else:
+                profile = self._last_rounds(given)
             alone = self._without_candidate(placed, typical(ours))
         choice = self._baseline.choice
         assert choice

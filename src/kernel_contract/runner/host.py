@@ -20,7 +20,7 @@ from kernel_contract.runner.authorship import Audit, follow_threads
 from kernel_contract.runner.cpu import compiler, fake_cuda, interpreter
 from kernel_contract.runner.inline_cuda import Extensions
 from kernel_contract.runner.launches import Launches, is_own
-from kernel_contract.runner.loading import import_candidate, is_candidates, store
+from kernel_contract.runner.loading import import_candidate, is_candidates, store, use_compile_cache
 from kernel_contract.runner.profiling import Profile
 from kernel_contract.runner.results import EarlierResults, busy_threads, overlap, span
 from kernel_contract.runner.stopwatch import Stopwatch
@@ -99,8 +99,7 @@ class Host:
             module = import_candidate(self._scratch)
         self._module, self._class = module, getattr(module, request.entry)
         if request.compile_cache:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = request.compile_cache
-            os.environ["TRITON_CACHE_DIR"] = str(Path(request.compile_cache, "triton"))
+            use_compile_cache(request.compile_cache)
         return Reply()
 
     def _construct(self, request: protocol.Build) -> torch.nn.Module:

@@ -1,6 +1,7 @@
 """The candidate's source as a module. It lies in a file, since triton.jit reads its source from there."""
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -22,6 +23,11 @@ def store(scratch: Path, source: str, files: tuple[tuple[str, bytes], ...]) -> N
         if not (path := scratch / FOLDER / name).exists():  # A new runner must find nothing to rebuild.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
+
+
+def use_compile_cache(folder: str) -> None:
+    """A baseline's, which its rehearsal fills and its runner reads."""
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=str(Path(folder, "triton")))
 
 
 def import_candidate(scratch: Path) -> ModuleType:

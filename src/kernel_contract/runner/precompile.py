@@ -23,7 +23,7 @@ from kernel_contract.core.layouts import lay_out
 from kernel_contract.runner.compilers import Compilers, alarm
 from kernel_contract.runner.cpu import compiler, fake_cuda
 from kernel_contract.runner.failures import explain
-from kernel_contract.runner.loading import import_candidate, is_candidates, store
+from kernel_contract.runner.loading import import_candidate, is_candidates, store, use_compile_cache
 from kernel_contract.sandbox.protocol import Failure, Precompile, Rehearsal, Reply
 
 _REHEARSAL_SECONDS = 5.0  # Apart from compiling. Then the alarm ends this process.
@@ -38,7 +38,7 @@ def run(request: Precompile, scratch: Path) -> Reply:
     cache = request.load and request.load.compile_cache
     fooled = _is_baselines if cache else is_candidates
     if cache:
-        os.environ["TRITON_CACHE_DIR"] = str(Path(cache, "triton"))
+        use_compile_cache(cache)
     fake_cuda.install(fooled)
     compilers = Compilers(request.processes)
 
