@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernel_contract.core.tensors import bits
-from kernel_contract.numerics import closeness, closeness_kernel, deviation_kernel, noise, tolerance
+from kernel_contract.numerics import closeness, closeness_kernel, deviation_kernel, noise, noise_kernel, tolerance
 from kernel_contract.numerics.precision import Precision
 
 ON_GPU, INTERPRETED = torch.cuda.is_available(), os.environ.get("TRITON_INTERPRET") == "1"
@@ -20,21 +20,27 @@ WIDE = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 @pytest.mark.skipif(ON_GPU or INTERPRETED, reason="the others run here")
 def test_the_others_pass_in_the_interpreter():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "-W",
-        "ignore",
-        "-m",
-        "not gpu",
-        __file__,
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "-Wignore", "-m", "not gpu", __file__]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0 and " 1 skipped" in done.stdout, done.stdout[-3000:]
+    assert done.returncode == 0 and " 4 skipped" in done.stdout, done.stdout[-3000:]
+
+
+COMPILE = """
+import sys, torch, without_gpu
+from kernel_contract.numerics.warm_up import warm_up
+without_gpu.compile_only(int(sys.argv[1]), lambda kernel: print(kernel.src.fn.__module__, kernel.metadata.target.arch))
+warm_up(torch.device("cpu"), lambda: None)
+"""
+
+
+@pytest.mark.skipif(INTERPRETED, reason="nothing is compiled")
+@pytest.mark.parametrize("capability", ["80", "90", "100"])
+def test_they_compile_for_ampere_hopper_and_blackwell(capability):
+    """The interpreter takes much that the compiler refuses, and no verdict on a GPU gets past these kernels."""
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", COMPILE, capability], env=hidden, capture_output=True, text=True)
+    wanted = {f"{module.__name__} {capability}" for module in (closeness_kernel, deviation_kernel, noise_kernel)}
+    assert done.returncode == 0 and set(done.stdout.splitlines()) == wanted, done.stderr[-3000:]
 
 
 def spoilt_pairs(shape, dtypes):

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernel_contract.core.tensors import is_real, leaves
 from kernel_contract.numerics import operators
+from kernel_contract.numerics.noise_changes import Change
 from kernel_contract.numerics.precision import Precision
 
 _CHUNK = 1 << 26
@@ -34,10 +35,10 @@ def _has_kernel(tensor: torch.Tensor) -> bool:
     return large and tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous()
 
 
-def _in_one_pass(change: str, *args: Any) -> torch.Tensor:
+def _in_one_pass(change: Change, *args: Any) -> torch.Tensor:
     from kernel_contract.numerics import noise_kernel  # A judge on the CPU needs no Triton.
 
-    return noise_kernel.apply(noise_kernel.Change[change], *args)
+    return noise_kernel.apply(change, *args)
 
 
 def _short(tensor: torch.Tensor) -> torch.Tensor:
@@ -122,7 +123,7 @@ class Noise(TorchDispatchMode):
     def jittered(self, tensor: torch.Tensor, relative: float) -> torch.Tensor:
         """A copy."""
         if _has_kernel(tensor):
-            return _in_one_pass("JITTER", tensor, torch.empty_like(tensor), self._seed(), self._gain * relative)
+            return _in_one_pass(Change.JITTER, tensor, torch.empty_like(tensor), self._seed(), self._gain * relative)
         return self.jitter(tensor.clone(), relative)
 
     def jitter(self, tensor: torch.Tensor, relative: float, absolute: float | torch.Tensor = 0.0) -> torch.Tensor:
@@ -132,9 +133,9 @@ class Noise(TorchDispatchMode):
         if _has_kernel(tensor):
             common = tensor, tensor, self._seed(), self._gain * relative
             if not isinstance(absolute, torch.Tensor):
-                return _in_one_pass("JITTER", *common, self._gain * absolute)
+                return _in_one_pass(Change.JITTER, *common, self._gain * absolute)
             if _has_kernel(absolute) and (absolute.shape, absolute.dtype) == (tensor.shape, tensor.dtype):
-                return _in_one_pass("JITTER_BY_EACH", *common, self._gain, absolute)
+                return _in_one_pass(Change.JITTER_BY_EACH, *common, self._gain, absolute)
         for number, piece in enumerate(_pieces(tensor)):
             amount = _pieces(absolute.expand_as(tensor))[number] if isinstance(absolute, torch.Tensor) else absolute
             push = self._uniform(piece).sub_(0.5).sign_().mul_(self._gain)
@@ -159,7 +160,7 @@ class Noise(TorchDispatchMode):
         # Unlike the other figures this one is no overestimate, and bf16 is only 3 times worse: half the multiple.
         gain = self._gain / 2
         if _has_kernel(tensor):
-            change, relative = ("TRUNCATE", gain) if self._truncate else ("SHRINK", gain * _TF32_LOSS)
+            change, relative = (Change.TRUNCATE, gain) if self._truncate else (Change.SHRINK, gain * _TF32_LOSS)
             return _in_one_pass(change, tensor, torch.empty_like(tensor), self._seed(), relative)
         tensor = tensor.clone()
         for piece in _pieces(tensor):
@@ -250,7 +251,7 @@ class Noise(TorchDispatchMode):
     def _lean(self, terms: torch.Tensor, relative: float) -> None:
         """A running total rounds equal terms the same way, so their errors add up instead of cancelling."""
         if _has_kernel(terms):
-            _in_one_pass("LEAN", terms, terms, self._hash, relative)
+            _in_one_pass(Change.LEAN, terms, terms, self._hash, relative)
             return
         for piece in _pieces(terms):
             leading_bits = piece.float().view(torch.int32) >> 12

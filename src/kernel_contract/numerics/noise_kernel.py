@@ -1,20 +1,14 @@
 """`Noise`'s changes to a large tensor, each in one pass on the GPU. PyTorch's operators take five to ten."""
 
-from enum import IntEnum
-
 import torch
 import triton
 import triton.language as tl
 
+from kernel_contract.numerics.noise_changes import Change
+
 _BLOCK = 2048
-
-
-class Change(IntEnum):
-    JITTER = 0  # Away from zero or towards it, by `relative` and by `absolute`.
-    JITTER_BY_EACH = 1  # `absolute` multiplies a tensor of amounts.
-    TRUNCATE = 2  # By `relative` times the bits that TF32 drops.
-    SHRINK = 3  # By a random share of `relative`.
-    LEAN = 4  # By `relative`, and equal elements the same way.
+_JITTER_BY_EACH = tl.constexpr(Change.JITTER_BY_EACH.value)
+_TRUNCATE, _SHRINK = tl.constexpr(Change.TRUNCATE.value), tl.constexpr(Change.SHRINK.value)
 
 
 @triton.jit
@@ -44,18 +38,18 @@ def _kernel(
     word = x.to(tl.float32).to(tl.int32, bitcast=True)
     of_block = _mixed(_mixed(seed.to(tl.uint32)) + tl.program_id(0).to(tl.uint32))
     drawn = _mixed(of_block ^ _mixed(lanes.to(tl.uint32)))
-    if change <= 1:
+    if change <= _JITTER_BY_EACH:
         push = tl.where((drawn & 1) == 1, 1.0, -1.0).to(x.dtype)
         y = x * (push * share + 1)
         shift = tl.where(word < 0, -push, push) * amount
-        if change == 1:
+        if change == _JITTER_BY_EACH:
             y += shift * tl.load(Amounts + start + lanes, mask=inside)
         elif amount != 0:
             y += shift
-    elif change == 2:
+    elif change == _TRUNCATE:
         lost = x - (word & -8192).to(tl.float32, bitcast=True)
         y = x - share * tl.where(tl.abs(lost) < float("inf"), lost, 0)
-    elif change == 3:
+    elif change == _SHRINK:
         y = x * (1 - share * ((drawn >> 8).to(x.dtype) * 2.0**-24))
     else:
         y = x * (tl.where((word >> 12) * seed < 0, -share, share) + 1)

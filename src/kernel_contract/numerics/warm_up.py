@@ -6,6 +6,7 @@ import torch
 import torch._dynamo  # The first dispatch mode would import it, which takes seconds.
 
 from kernel_contract.numerics import closeness_kernel, deviation_kernel, noise_kernel
+from kernel_contract.numerics.noise_changes import Change
 from kernel_contract.numerics.tolerance import OCTAVES
 
 
@@ -19,4 +20,4 @@ def warm_up(device: torch.device, heartbeat: Callable[[], None]) -> None:
         deviation_kernel.in_one_pass(*pair, 2, OCTAVES)
     for x in (single, half):
         closeness_kernel.in_one_pass(x, x, 0.0, loosely=False)
-    noise_kernel.apply(noise_kernel.Change.JITTER, single, single, 0, 0.0)
+    noise_kernel.apply(Change.JITTER, single, single, 0, 0.0)
