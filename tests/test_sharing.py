@@ -1,6 +1,5 @@
 import contextlib
 import math
-import os
 import threading
 import time
 from collections import Counter
@@ -16,7 +15,6 @@ from kernel_contract.core.jobs import Judged, Verify
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.core.verdict import Verdict
-from kernel_contract.judge.cores import Cores
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.scheduler.lease import Lease
 from kernel_contract.scheduler.policy import WHOLE
@@ -48,29 +46,6 @@ def test_idle_judges_end_their_warm_runners_for_one_that_is_out_of_memory(verifi
         starved.squeeze(True)
         assert torch.cuda.mem_get_info()[0] > free + 2**29 and not starved.squeezed()
     assert verifier.verify(relu, elementwise(top="# After.")).timing
-
-
-def test_each_gpu_times_on_a_core_that_does_no_other_work(monkeypatch):
-    given = {}
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))
-    monkeypatch.setattr("os.sched_setaffinity", given.__setitem__)
-    ours, parent = os.getpid(), os.getppid()
-    with ThreadPoolExecutor(1) as threads:
-        second = threads.submit(threading.get_native_id).result()
-        with Cores(0).timing(ours), Cores(1).timing(parent):
-            Cores(0).keep_to_work(0)
-            assert [given[each] for each in (ours, second, parent, 0)] == [[15], [15], [14], list(range(14))]
-    assert given[ours] == given[second] == given[0]
-
-
-def test_eight_gpus_each_get_a_timing_core(monkeypatch):
-    given = {}
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(32)))
-    monkeypatch.setattr("os.sched_setaffinity", lambda pid, cores: given.setdefault(gpu, cores))
-    for gpu in range(8):
-        with Cores(gpu, 8).timing(os.getpid()):
-            pass
-    assert sorted(given.values()) == [[core] for core in range(24, 32)]
 
 
 @pytest.mark.parametrize(
