@@ -32,7 +32,7 @@ class ModelNew(torch.nn.Module):
             buf0 = empty_strided_cuda((x.numel(),), (1,), x.dtype)
             get_raw_stream(0)
             fused[grid(x.numel())](x, buf0, x.numel(), XBLOCK=1024, num_warps=4, num_stages=1)
-        return reinterpret_tensor(buf0, x.shape, x.stride(), 0)
+        return reinterpret_tensor(buf0, tuple(x.shape), x.stride(), 0)
 """
 
 
