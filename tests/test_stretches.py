@@ -10,6 +10,7 @@ import torch
 from kernel_contract.core import stretches, stretches_kernel
 from kernel_contract.core.stretches import BLOCK_BYTES, Stretch
 from kernel_contract.judge.exchange import Exchange, Placed
+from kernel_contract.runner.allocations import Allocations
 from kernel_contract.runner.results import EarlierResults
 from kernel_contract.sandbox.arena import Layout
 
@@ -89,3 +90,18 @@ def test_only_a_change_to_an_earlier_result_itself_shows(view):
     assert not earlier.changed()
     y[-1] = 7
     assert earlier.changed()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_what_lies_beside_a_new_tensor_shows_in_any_reduction_and_notices_a_write(dtype, side):
+    with Allocations(DEVICE) as allocations:
+        made = torch.empty(5, dtype=dtype, device=DEVICE)
+    beside = torch.empty(32 // dtype.itemsize, dtype=dtype, device=DEVICE)
+    address = made.data_ptr() + (made.nbytes if side == "after" else -beside.nbytes)
+    stretches.copy(DEVICE, beside.data_ptr(), Stretch(address, beside.nbytes))
+    finite = beside[beside.isfinite()]
+    assert (0 * beside).sum().isnan() and finite.max() > 1e38 and finite.min() < -1e38
+    assert not allocations.guards_broken()
+    stretches.fill(DEVICE, Stretch(address, 1), 0xFF)
+    assert allocations.guards_broken()

@@ -1,5 +1,6 @@
 """Watch the PyTorch ops of one call: poison fresh memory, fence it with guard bands, and note trips to the host."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ _ZEROING = {"zeros", "zeros_like", "new_zeros", "zero_", "fill_", "full", "full_
 _MAX_TOTALS, _MAX_TOTAL_BYTES = 16, 64 << 20
 # A few scalars may steer the host code. More than this is data.
 MAX_HOST_ELEMENTS = 64
-_GUARD_BYTES, _GUARD_FILL = 4096, 0x7F
+_GUARD_BYTES = 4096
+# A read past the end must show in any reduction, and through a weight of zero: so huge values of both signs, and NaN.
+# No arithmetic gives that NaN, and no other memory holds it, so a stray write changes it.
+_GUARD_WORDS = (0x7F7F, 0x7FFB, 0xFF7F, 0x7F7F)
 _MAX_GUARDED_BYTES = 256 << 20
 
 
@@ -31,11 +35,23 @@ def _fill(data: torch.Tensor, pattern: int) -> None:
         data[even:].fill_(pattern & 0xFF)
 
 
+@cache
+def _guard(device: torch.device) -> torch.Tensor:
+    """Each word stands four times over, to fill an element of any dtype."""
+    period = b"".join(word.to_bytes(2, "little") * 4 for word in _GUARD_WORDS)
+    return torch.frombuffer(bytearray(period * (_GUARD_BYTES // len(period))), dtype=torch.uint8).to(device)
+
+
+def _bands(fenced: torch.Tensor) -> list[Stretch]:
+    return [Stretch(fenced.data_ptr() + at, _GUARD_BYTES) for at in (0, len(fenced) - _GUARD_BYTES)]
+
+
 class Allocations(SeesInside):
     def __init__(self, device: torch.device, pattern: int = POISON) -> None:
         super().__init__()
         self.host_elements = 0
-        self._device, self._pattern = device, pattern
+        self._names: set[str] = set()
+        self._device, self._pattern, self._guard = device, pattern, Stretch.of(_guard(device))
         self._guarded: list[torch.Tensor] = []
         self._zeroed: list[torch.Tensor] = []
         self._room = _MAX_GUARDED_BYTES
@@ -44,7 +60,7 @@ class Allocations(SeesInside):
         result = func(*args, **kwargs)
         if capturing():  # Whatever it adds to a graph would be timed.
             return result
-        name = func.overloadpacket.__name__
+        self._names.add(name := func.overloadpacket.__name__)
         if name in _FACTORIES and result.device == self._device and result.layout == torch.strided and result.numel():
             result = self._prepare(result, poison=name in _UNINITIALISED)
         if name in _ZEROING:
@@ -67,14 +83,20 @@ class Allocations(SeesInside):
         if size + 2 * _GUARD_BYTES > self._room:
             return tensor
         self._room -= size + 2 * _GUARD_BYTES
-        fenced = torch.full((size + 2 * _GUARD_BYTES,), _GUARD_FILL, dtype=torch.uint8, device=self._device)
+        fenced = torch.empty(size + 2 * _GUARD_BYTES, dtype=torch.uint8, device=self._device)
+        for band in _bands(fenced):
+            stretches.copy(self._device, band.address, self._guard)
         self._guarded.append(fenced)
         inner = fenced.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size].copy_(data)
         return tensor.new_empty(0).set_(inner, 0, tensor.shape, tensor.stride())
 
+    @property
+    def operators(self) -> list[str]:
+        return list(self._names - _FACTORIES - _ZEROING)
+
     def guards_broken(self) -> Flag:
-        starts = (each.data_ptr() + at for each in self._guarded for at in (0, len(each) - _GUARD_BYTES))
-        return stretches.are_not_all(self._device, (Stretch(at, _GUARD_BYTES) for at in starts), _GUARD_FILL)
+        bands = (band for fenced in self._guarded for band in _bands(fenced))
+        return stretches.differ(self._device, ((band, self._guard.address) for band in bands))
 
     def totals(self) -> list[int]:
         """For each fp32 buffer that was cleared, a checksum that ignores which program took which slot."""
