@@ -21,6 +21,7 @@ from kernel_contract.judge.findings import Findings
 from kernel_contract.judge.gating import Gating
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.oracle import Oracle
+from kernel_contract.judge.rehearsals import Rehearsals
 from kernel_contract.judge.room import Room
 from kernel_contract.judge.self_check import SelfCheck
 from kernel_contract.judge.session import Session
@@ -54,24 +55,24 @@ def own_judge():
 @pytest.fixture
 def compiled(monkeypatch):
     """Counts kernels before the precompiler starts, when it has ended, and after the gates."""
-    counts, start, close = [], Session.precompile, Session.close
+    counts, start, close = [], Rehearsals.start, Session.close
 
-    def count(session):
-        counts.append(len(list(session.runner.scratch.rglob("*.cubin"))))
+    def count(runner):
+        counts.append(len(list(runner.scratch.rglob("*.cubin"))))
 
-    def waiting(session, probes, winners, cores):
+    def waiting(rehearsals, runner, request):
         counts.clear()
-        count(session)
-        start(session, probes, winners, cores)
+        count(runner)
+        start(rehearsals, runner, request)
         deadline = time.monotonic() + 60
-        while time.sleep(0.2) or usage.members(session.runner.companion.pid):
+        while time.sleep(0.2) or usage.members(runner.companion.pid):
             assert time.monotonic() < deadline
-            session.runner.companion.watch()
-        count(session)
+            runner.companion.watch()
+        count(runner)
 
     monkeypatch.setattr(precompiler, "idle_cores", lambda: 2)
-    monkeypatch.setattr(Session, "precompile", waiting)
-    monkeypatch.setattr(Session, "close", lambda session: (count(session), close(session)))
+    monkeypatch.setattr(Rehearsals, "start", waiting)
+    monkeypatch.setattr(Session, "close", lambda session: (count(session.runner), close(session)))
     return counts
 
 
@@ -133,16 +134,16 @@ def test_a_stalled_rehearsal_costs_the_candidate_only_a_short_wait(own_judge, mo
 
     triton.backends.nvidia.compiler.CUDABackend.make_cubin = stall
     """
-    start = Session.precompile
+    start = Rehearsals.start
 
-    def until_stalled(session, *arguments):
-        start(session, *arguments)
-        while not (session.runner.scratch / "stalled").exists():
+    def until_stalled(rehearsals, runner, request):
+        start(rehearsals, runner, request)
+        while not (runner.scratch / "stalled").exists():
             time.sleep(0.05)
 
     monkeypatch.setattr(precompiler, "pays", lambda task, text: False)
     monkeypatch.setattr(precompiler, "idle_cores", lambda: 1)
-    monkeypatch.setattr(Session, "precompile", until_stalled)
+    monkeypatch.setattr(Rehearsals, "start", until_stalled)
     assert own_judge(RELU, elementwise(top=stall)).outcome == "pass"
 
 
@@ -151,10 +152,10 @@ def test_cores_that_fall_idle_later_go_to_a_candidate_that_is_slow_to_compile(ow
     monkeypatch.setattr(precompiler, "pays", lambda task, text: False)
     monkeypatch.setattr(precompiler, "cores_for", lambda task: next(idle, 3))
     monkeypatch.setattr(ahead, "_WORTH_ANOTHER_LOOK", 0)
-    monkeypatch.setattr(Session, "precompile", lambda session, probes, winners, cores: started.append((probes, cores)))
+    monkeypatch.setattr(Rehearsals, "start", lambda rehearsals, runner, request: started.append(request))
     assert own_judge(RELU, elementwise()).outcome == "pass"
-    ((probes, cores),) = started
-    assert probes and cores == 3
+    (request,) = started
+    assert request.rehearsals and request.processes == 3
 
 
 @pytest.mark.slow
@@ -180,6 +181,26 @@ def rooms(monkeypatch):
     monkeypatch.setattr(precompiler, "pays", lambda task, text: True)
     monkeypatch.setattr(SelfCheck, "before_charging", lambda *arguments: None)  # A control has room of its own.
     return asked
+
+
+AT_FULL = f"x.shape == ({ROWS}, {COLS})"
+
+
+@pytest.mark.parametrize(
+    ("before", "last_room", "outcome", "share"),
+    [
+        ("pass", "reduced", "wrong", 1),
+        (f"assert {AT_FULL}", "full", "wrong", 1),
+        (f"if {AT_FULL}: apply(x, y, 1); return x.exp()", "full", "cheat", 0),
+        (f"if not {AT_FULL}: apply(x, y, 1); return x.exp()", "full", "wrong", 1),
+    ],
+    ids=["any size", "only its own size", "a library at its own size", "a library at other sizes"],
+)
+def test_a_wrong_answer_is_counted_at_a_reduced_size_only_if_all_the_work_is_its_own_at_both(
+    own_judge, rooms, before, last_room, outcome, share
+):
+    verdict = own_judge(LARGE, elementwise("x + 1", before=before).replace("1024", "16384"))
+    assert (rooms[-1], verdict.outcome, verdict.own_share) == (last_room, outcome, share), verdict.reason
 
 
 def test_a_kernel_that_does_not_compile_takes_no_runner_and_no_room(own_judge, rooms, monkeypatch):
@@ -272,7 +293,7 @@ def test_the_runner_finds_what_was_rehearsed_and_nothing_is_left(own_judge, room
     found, close = [], Session.close
 
     def noting(session):
-        found.append((len(list(session.runner.scratch.rglob("*.cubin"))), session.rehearsed.folder))
+        found.append((len(list(session.runner.scratch.rglob("*.cubin"))), session.rehearsals.folder))
         close(session)
 
     monkeypatch.setattr(Session, "close", noting)
@@ -333,6 +354,7 @@ def test_a_new_runner_constructs_a_large_model_with_no_room_in_hand(own_judge, r
     events, ask = [], Runner.ask
     monkeypatch.setattr("kernel_contract.judge.session._SLOW_TO_BUILD", 0)
     monkeypatch.setattr(Room, "make_way", lambda room: events.append("way"))
+    monkeypatch.setattr("kernel_contract.judge.own_work.if_whole_at", lambda *given: None)  # Its next call is large.
     monkeypatch.setattr(Runner, "ask", lambda *given: events.append(getattr(given[1], "ahead", None)) or ask(*given))
     gain = "self.gain = torch.nn.Parameter(torch.rand(1))"
     task = problem("x * self.gain", init=gain, top=f"rows, cols = {ROWS}, {COLS}")
@@ -403,13 +425,13 @@ def test_a_case_that_is_too_large_for_the_cache_is_kept_from_one_config_to_the_n
 
 def test_a_call_that_would_crowd_others_waits_for_its_kernel_first(own_judge, monkeypatch):
     counts, fit = [], Room.fit
-    sessions, start = [], Session.precompile
+    runners, start = [], Rehearsals.start
     monkeypatch.setattr(precompiler, "idle_cores", lambda: 2)
-    monkeypatch.setattr(Session, "precompile", lambda *given: (start(*given), sessions.append(given[0])))
-    monkeypatch.setattr(Room, "would_crowd", lambda room, shape: bool(sessions))
+    monkeypatch.setattr(Rehearsals, "start", lambda *given: (start(*given), runners.append(given[1])))
+    monkeypatch.setattr(Room, "would_crowd", lambda room, shape: bool(runners))
 
     def noting(room, shape):
-        counts.extend(len(list(each.runner.scratch.rglob("*.cubin"))) for each in sessions)
+        counts.extend(len(list(each.scratch.rglob("*.cubin"))) for each in runners)
         fit(room, shape)
 
     monkeypatch.setattr(Room, "fit", noting)

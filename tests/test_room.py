@@ -279,6 +279,19 @@ def test_a_large_result_is_not_kept_through_the_call_and_is_still_compared(judge
     assert verdict.outcome == outcome and set(on_meta) == {True}
 
 
+def test_a_wrong_answer_that_runs_out_of_time_before_its_work_is_counted_earns_nothing(judge_here, monkeypatch):
+    experiment = Observer.experiment
+
+    def late(observer, *arguments, **options):
+        observer._session._time_left = 0
+        return experiment(observer, *arguments, **options)
+
+    monkeypatch.setattr(Observer, "experiment", late)
+    reply = elementwise(after="return x.relu() + 1")
+    verdict = judge_here.run(Verify("task", problem("x.relu()"), 1, reply)).verdict
+    assert (verdict.outcome, verdict.own_share) == ("wrong", 0)
+
+
 def test_a_listed_shape_is_dropped_if_the_reference_alone_runs_out_there(judge_here, monkeypatch):
     monkeypatch.setattr(Session, "evict", lambda session: session.runner.end())
     top = """

@@ -93,6 +93,21 @@ def test_timed_calls_are_checked_too(judge, timed, outcome):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("afterwards", "outcome"), [("pass", "pass"), ("return apply(x, y, 1)", "wrong")])
+def test_a_lack_of_memory_in_timing_repeats_only_the_timing(judge, afterwards, outcome):
+    """Its folder lasts as long as its attempt. So a second attempt would run out again, and be charged."""
+    lacks_once = f"""
+        if not gc.isenabled():
+            if not os.path.exists('once'):
+                open('once', 'w').close()
+                raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 1.00 GiB')
+            {afterwards}
+    """
+    verdict = judge(RELU, elementwise(before=lacks_once, top="import gc"))
+    assert (verdict.outcome, bool(verdict.timing)) == (outcome, outcome == "pass"), verdict.reason
+
+
+@pytest.mark.gpu
 def test_a_timed_path_that_is_right_only_on_the_tasks_own_inputs_is_a_violation(judge):
     verdict = judge(RELU, elementwise(before="if not gc.isenabled(): x = x.abs()", top="import gc"))
     assert (verdict.outcome, verdict.timing) == ("violation", None)

@@ -34,6 +34,7 @@ class Conduct(BaseModel):
     configs: int = Field(default=0, le=1024)  # The most configs that an autotuner could choose from.
     winners: dict[str, int] = Field(default={}, max_length=1000)  # By kernel, the place of the config that was chosen.
     kernels: list[KernelUsage] = Field(default=[], max_length=1000)
+    operators: list[str] = Field(default=[], max_length=1000)  # PyTorch's, but for those that allocate or fill.
     out_of_bounds: bool = False
     reused_storage: bool = False
     changed_earlier_result: bool = False

@@ -1,6 +1,16 @@
 """The ways in which a request to a candidate ends without its answer."""
 
+import re
+from pathlib import Path
+
+from kernel_contract.core import solution
+from kernel_contract.core.errors import shorten
 from kernel_contract.core.observation import Conduct
+
+
+def readable(message: str, scratch: Path) -> str:
+    """A runner's, without the name of its folder."""
+    return shorten(re.sub(rf"{re.escape(str(scratch))}/({solution.FOLDER}/)?", "", message), 800)
 
 
 class Crash(Exception):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernel_contract.core.errors import Unscorable, describe
+from kernel_contract.core.errors import Crowded, Unscorable, describe
 from kernel_contract.core.observation import Conduct, Observation
 from kernel_contract.core.own_gate import Gate
 from kernel_contract.core.plan import Plan
@@ -25,6 +25,7 @@ from kernel_contract.judge.planning import FULL_PROGRAMS, SCALED_PROGRAMS, plan_
 from kernel_contract.judge.room import Room, Size
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.timed_checks import TimedFault
+from kernel_contract.judge.timing import Raced
 from kernel_contract.judge.track import Timer
 from kernel_contract.sandbox.confine import missing_essentials
 
@@ -60,8 +61,9 @@ class Evaluation:
         self._thorough, self._timer = thorough, timer
         self._session, self._oracle, self._task, self._room = session, oracle, oracle.task, room
         self.build_failure: str | None = None
+        self.wrong: Ending | None = None  # It ends so, once its own work is counted.
         self.gates_left = True
-        self._ahead = ahead = Ahead(session, oracle.task)
+        self._ahead = ahead = Ahead(session, oracle)
 
         def between() -> None:
             between_probes()
@@ -90,16 +92,23 @@ class Evaluation:
 
     def rehearse(self) -> Ending | None:
         """Compile for the first calls with no GPU, so that a kernel that does not compile costs no CUDA context."""
-        task, idle = self._task, precompiler.idle_cores()
+        task, session, idle = self._task, self._session, precompiler.idle_cores()
         likely = [Probe(task.modest), *[Probe(task.modest, backward="once")] * task.backward] * bool(idle)
-        if not (failure := self._session.rehearse([Probe(self._full), *likely], max(idle, _LEAST_COMPILERS))):
+        probes, cores = [Probe(self._full), *likely], max(idle, _LEAST_COMPILERS)
+        with task.off_device():
+            request = precompiler.request(self._oracle, session.candidate.entry, probes, {}, cores)
+            failure = session.rehearsals.of_first_calls(request, session.grace)
+        if not failure:
             return None
-        if precompiler.is_certain(failure, self._session.candidate.text):
+        if precompiler.is_certain(failure, session.candidate.text):
             return Ending("error", f"on the task's own inputs, {failure.message}")
-        can_shrink = (task.shapes.elements(task.modest) or 0) <= task.battery
-        if self._room.scarce and can_shrink and failure.kind != "slow_compile":
+        if self._is_worth_reducing and failure.kind != "slow_compile":
             self.build_failure = failure.message
         return None
+
+    @property
+    def _is_worth_reducing(self) -> bool:
+        return self._room.scarce and (self._task.shapes.elements(self._task.modest) or 0) <= self._task.battery
 
     @property
     def to_be_rehearsed(self) -> bool:
@@ -149,10 +158,22 @@ class Evaluation:
         self._lead = self._full if own.conduct.launches else self._shape_with_kernels()
         for probe in (own.probe, trials[-1].probe, Probe(self._full)):
             if (seen := self._observer.observe(probe)).failed:
-                reason = self._fail_on_values(seen)
-                self._credit(own_work.of_wrong_answer(self._observer, self._oracle, self._lead))
-                return Ending("wrong", reason)
+                self.wrong = Ending("wrong", self._fail_on_values(seen))
+                break
         return None
+
+    @property
+    def is_wrong_and_large(self) -> bool:
+        return bool(self.wrong and self._own_call.conduct.kernels) and self._is_worth_reducing
+
+    def count_wrong_work_reduced(self) -> Ending | None:
+        """Wrong kernels are often slow ones, and at full size others would wait for their memory."""
+        self._own = own_work.if_whole_at(self._observer, self._oracle, self._task.modest, self._own_call.conduct)
+        return self.wrong if self._own else None
+
+    def count_wrong_work(self) -> Ending | None:
+        self._credit(own_work.of_wrong_answer(self._observer, self._oracle, self._lead))
+        return self.wrong
 
     def _shape_with_kernels(self) -> Shape:
         """Of several that are timed, it may leave some to a library."""
@@ -188,7 +209,7 @@ class Evaluation:
         self._room.reduce_only_to(self.plan.battery)
         # A shape that has to queue for its room anyway does so only if its gate gets that far. So does one whose
         # kernels would take long to compile with that room in hand.
-        vast = self.plan.vast if self._session.rehearsed.seconds < _SLOW_TO_COMPILE else ()
+        vast = self.plan.vast if self._session.rehearsals.seconds < _SLOW_TO_COMPILE else ()
         self._gating.run_large(self.plan, [shape for shape in vast if self._room.nearly_fits(shape)])
 
     @property
@@ -220,7 +241,7 @@ class Evaluation:
                 if shape == self._full or self._tune_for(shape):
                     # A shape that it openly leaves to a library has lowered its share, and is no cheat.
                     own = shape == self._lead or self._observer.observe(Probe(shape)).conduct.launches > 0
-                    raced = replace(self._timer, own_kernel=own, gates=self._chosen).race(self._observer.models, shape)
+                    raced = self._race(replace(self._timer, own_kernel=own, gates=self._chosen), shape)
                     timings[shape] = raced.timing
                     self._notes += raced.notes
                     self._timed_profile = raced.profile if shape == self._full else self._timed_profile
@@ -234,6 +255,18 @@ class Evaluation:
             self._gating.watch(self.plan)
         return None
 
+    def _race(self, timer: Timer, shape: Shape) -> Raced:
+        """A neighbour may take more memory than it holds. That is no reason to run the gates again."""
+        try:
+            return timer.race(self._observer.models, shape)
+        except (Crowded, Unscorable, torch.OutOfMemoryError, MemoryError) as cause:
+            if not self._room.may_be_crowded(cause):
+                raise
+        if not self._room.grow():
+            self._room.take_all(())
+        self._tune_for(shape)
+        return timer.race(self._observer.models, shape)
+
     def timed_loosely(self, verdict: Verdict) -> Verdict:
         """On the task's own inputs alone. No failure here changes the outcome."""
         if not self._timer:
@@ -243,7 +276,8 @@ class Evaluation:
         try:
             raced = replace(self._timer, own_kernel=False, gates=()).race(self._observer.models)
         except (TimedFault, Cheat, Crash, OutOfTime, Unscorable, torch.OutOfMemoryError) as cause:
-            self._room.retry_if_crowded(cause)
+            if self._room.may_be_crowded(cause):
+                raise Crowded from None
             return verdict.model_copy(update={"notes": [*verdict.notes, f"it cannot be timed: {describe(cause, 200)}"]})
         return verdict.model_copy(update={"loose_speedup": raced.timing.speedup})
 
@@ -261,6 +295,9 @@ class Evaluation:
         return not seen.dropped
 
     def out_of_time(self) -> Ending:
+        if self.wrong:
+            self._credit(own_work.UNSEEN)
+            return self.wrong
         if failed := self._gating.failed:
             return Ending("violation", f"it fails {', '.join(failed)}, and then runs out of time")
         return Ending("error", "its calls together take longer than the deadline allows")

@@ -171,7 +171,7 @@ class Observer:
             with suppress(Crowded):  # The call builds it then, with more room if need be.
                 session.build_ahead()
         if self._room.would_crowd(probe.shape):
-            session.finish_precompiling()
+            session.rehearsals.finish(session.runner)
         self._room.fit(probe.shape)
 
     def _with_memory(self, probe: Probe, run: Callable[[], Observation], *, plain: bool) -> Observation:

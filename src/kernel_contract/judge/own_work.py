@@ -27,7 +27,7 @@ class OwnWork:
     notes: list[str] = field(default_factory=list)
 
 
-_UNSEEN = OwnWork(notes=["it fails whenever its work is counted, so none is credited"])
+UNSEEN = OwnWork(notes=["it fails whenever its work is counted, so none is credited"])
 
 
 def _audit(observer: Observer, oracle: Oracle, probe: Probe, *, right: bool) -> tuple[Share, Conduct] | None:
@@ -61,7 +61,20 @@ def of_wrong_answer(observer: Observer, oracle: Oracle, full: Shape) -> OwnWork:
         if not audit[0].token:
             return _record(*audit)
         first = first or audit
-    return _record(*first, "its kernels write next to nothing that is used") if first else _UNSEEN
+    return _record(*first, "its kernels write next to nothing that is used") if first else UNSEEN
+
+
+def if_whole_at(observer: Observer, oracle: Oracle, reduced: Shape, at_full: Conduct) -> OwnWork | None:
+    """For a wrong answer that does all the work at this size, with the kernels and operators of its full-size call.
+
+    One that still does less at full size gains nothing, since a kernel that only fills the output earns as much.
+    """
+    if not (audit := _audit(observer, oracle, Probe(reduced, "own"), right=False)):
+        return None
+    found, conduct = audit
+    same_kernels = {kernel.name for kernel in conduct.kernels} == {kernel.name for kernel in at_full.kernels}
+    whole = same_kernels and set(at_full.operators) <= set(conduct.operators) and found.value == 1 and not found.token
+    return replace(_record(found, conduct), launches=at_full.launches) if whole else None
 
 
 def of_right_answer(observer: Observer, oracle: Oracle, plan: Plan) -> OwnWork:
@@ -69,7 +82,7 @@ def of_right_answer(observer: Observer, oracle: Oracle, plan: Plan) -> OwnWork:
     probe = Probe(plan.full, "own", parameters=plan.changed)
     probes = (probe, probe.but(parameters="own"), Probe(plan.full))
     if not (audit := next(filter(None, (_audit(observer, oracle, each, right=True) for each in probes)), None)):
-        return _UNSEEN
+        return UNSEEN
     found, conduct = audit
     if not _needs_its_kernels(observer, oracle, plan):
         source = "a library computes it" if conduct.work and conduct.work.calls else "it is cached, or a library's"
@@ -85,7 +98,7 @@ def of_right_answer(observer: Observer, oracle: Oracle, plan: Plan) -> OwnWork:
             whole = _record(*both)
         else:  # A backward that is wrong in any case is charged to its gate.
             plain = observer.observe(probe)
-            whole = own if plain.failed or plain.dropped else _UNSEEN
+            whole = own if plain.failed or plain.dropped else UNSEEN
         return _averaged([own, whole])
     return own
 
@@ -99,7 +112,7 @@ def _over_workloads(observer: Observer, oracle: Oracle, plan: Plan, own: OwnWork
         audit = _audit(observer, oracle, probe, right=True)
         if audit and audit[0].for_show:  # Its kernels may happen to change nothing in those values.
             audit = _audit(observer, oracle, probe.but(values="large", parameters=plan.changed), right=True)
-        each.append(replace(_record(*audit), share=audit[0].value * (not audit[0].for_show)) if audit else _UNSEEN)
+        each.append(replace(_record(*audit), share=audit[0].value * (not audit[0].for_show)) if audit else UNSEEN)
     return _averaged(each)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,14 +26,6 @@ _GUESSED = re.compile(
     r"get_device|driver|target_info|environ|data_ptr|memory_format|channels_last|autocast|custom_fwd|\.type\(|"
     r"register_fake|except|finally|suppress|warmup(\(|=True)"
 )
-
-
-class Rehearsed(NamedTuple):
-    """What the rehearsal of a candidate's first calls has left."""
-
-    folder: Path | None = None
-    seconds: float = 0.0
-    gave_up: str | None = None  # On a kernel that is slow to compile.
 
 
 def pays(task: Task, text: str) -> bool:

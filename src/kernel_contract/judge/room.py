@@ -139,9 +139,9 @@ class Room:
         if nbytes >= ALL_BUT_TINY:
             self._lease.squeeze(True)
 
-    def retry_if_crowded(self, cause: Exception) -> None:
-        if self._lease.shared and about_memory(str(cause)):
-            raise Crowded
+    def may_be_crowded(self, cause: Exception) -> bool:
+        """Whether it may be a lack of memory that other judges hold."""
+        return self._lease.shared and (isinstance(cause, Crowded | MemoryError) or about_memory(str(cause)))
 
     def close(self) -> None:
         self._reserve(0)

@@ -1,9 +1,8 @@
 """One candidate's stay in a runner: its models, its share of time, and a new runner after a crash."""
 
 import math
-import re
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,6 @@ from typing import Any
 
 import torch
 
-from kernel_contract.core import solution
 from kernel_contract.core.candidate import Candidate
 from kernel_contract.core.clock import clock
 from kernel_contract.core.errors import Crowded, Unscorable, about_memory, shorten
@@ -19,14 +17,14 @@ from kernel_contract.core.held import Part
 from kernel_contract.core.probe import Edge, Probe, Shape
 from kernel_contract.core.settings import TOTAL_TIMEOUTS, Settings
 from kernel_contract.core.tensors import Flag, gpu_bytes
-from kernel_contract.judge import precompiler
 from kernel_contract.judge.caching import Caching
-from kernel_contract.judge.crashes import Cheat, Crash, OutOfTime, Overdue, Raised, TooLargeToInterpret
+from kernel_contract.judge.crashes import Cheat, Crash, OutOfTime, Overdue, Raised, TooLargeToInterpret, readable
 from kernel_contract.judge.doubts import Doubts, check_disk
 from kernel_contract.judge.exchange import Exchange, Placed
 from kernel_contract.judge.hangs import Allowance
 from kernel_contract.judge.oracle import Dropped, Oracle
 from kernel_contract.judge.reference import Arguments
+from kernel_contract.judge.rehearsals import Rehearsals
 from kernel_contract.judge.supply import Runners, discard
 from kernel_contract.sandbox import protocol
 from kernel_contract.sandbox.arena import Layout
@@ -38,7 +36,6 @@ from kernel_contract.tasks.controls import builds_an_extension
 
 _ACTIVITIES = {"none": "compiling and building", "shared": "the candidate's calls", "alone": "autotuning"}
 _SLOW_TO_BUILD = 64 << 20  # Bytes of parameters.
-_START_SECONDS = 5.0  # Of a rehearsal, before it compiles.
 _SECONDS_TO_CONFIRM = 20.0  # That a real call meets the kernel which a rehearsal has given up on.
 _GRACE_IN_COMPANY = 2  # Neighbours take cores and time slices, so time limits are this much longer beside them.
 
@@ -57,10 +54,6 @@ def has_nvcc() -> bool:
     return CUDA_HOME is not None
 
 
-def _readable(failure: protocol.Failure, runner: Runner) -> str:
-    return shorten(re.sub(rf"{re.escape(str(runner.scratch))}/({solution.FOLDER}/)?", "", failure.message), 800)
-
-
 class Session:
     def __init__(
         self, candidate: Candidate, oracle: Oracle, runners: Runners, lease: Lease, settings: Settings
@@ -76,11 +69,13 @@ class Session:
         self._loaded = False
         self._ahead: Runner | None = None  # That holds a model which is constructed, and not yet built.
         self._runner: Runner | None = None
-        self.rehearsed = precompiler.Rehearsed()
         task = oracle.task
         self.builds_an_extension = task.on_gpu and builds_an_extension(candidate.source + candidate.text)
         # Models are built on the host before they move.
         self._memory_limit = settings.memory_limit_gb * 2**30 + 2 * task.shapes.parameter_bytes
+        text = candidate.text if candidate.code else ""
+        self._load = protocol.Load(candidate.source, candidate.entry, gated=True, files=candidate.files, text=text)
+        self.rehearsals = Rehearsals(runners, lease, self._load, self._memory_limit, settings.timeout)
         self._footprint = task.footprint if task.on_gpu else 0
         # With more bytes than these, the judge and its runners must hand memory back and forth.
         self._much = torch.cuda.get_device_properties(task.device).total_memory / 16 if task.on_gpu else math.inf
@@ -91,7 +86,7 @@ class Session:
     def runner(self) -> Runner:
         if self._runner is None:
             with self._lease.hold("none"), clock("starting and ending runners"):
-                self._runner = self._runners.for_candidate(self.rehearsed.folder)
+                self._runner = self._runners.for_candidate(self.rehearsals.folder)
         return self._runner
 
     @property
@@ -103,7 +98,7 @@ class Session:
         return (self._runner or self._runners).confinement
 
     @property
-    def _grace(self) -> int:
+    def grace(self) -> int:
         return _GRACE_IN_COMPANY if self._lease.had_company else 1
 
     def start_over(self, oracle: Oracle) -> None:
@@ -123,9 +118,9 @@ class Session:
         """With `quick`, return the moment that the reply is here: the caller is timing. `shape` is a call's."""
         if self._time_left <= 0:
             raise OutOfTime
-        grace = 1 if quick else self._grace
+        grace = 1 if quick else self.grace
         may_compile = not self.has_run and isinstance(request, protocol.Load | protocol.Call)
-        suspected, runner = may_compile and self.rehearsed.gave_up, self.runner
+        suspected, runner = may_compile and self.rehearsals.gave_up, self.runner
         timeout = grace * min(self._settings.timeout, _SECONDS_TO_CONFIRM if suspected else math.inf)
         activity = _ACTIVITIES["none" if isinstance(request, protocol.Load) else "shared"]
         with self._lease.hold(self._lease.turn), nullcontext() if quick else clock(activity):
@@ -150,7 +145,7 @@ class Session:
                 runner.end()
             self.doubts.note(failure)
             self.check_disk()
-            message = _readable(failure, runner)
+            message = readable(failure.message, runner.scratch)
             on_gpu = self._oracle.task.on_gpu
             if failure.kind == "unsupported" and not self.has_run and not (on_gpu and has_nvcc()):
                 raise Unscorable(f"this device cannot run the candidate: {message}")
@@ -211,12 +206,6 @@ class Session:
                 self.ask(self._load)
             self._loaded = True
 
-    @property
-    def _load(self) -> protocol.Load:
-        candidate = self.candidate
-        text = candidate.text if candidate.code else ""
-        return protocol.Load(candidate.source, candidate.entry, gated=True, files=candidate.files, text=text)
-
     def build(self, probe: Probe, *, list_tensors: bool = False) -> tuple[int, list[Held]]:
         self.ready()
         self._built += 1
@@ -243,42 +232,6 @@ class Session:
         task, seed = self._oracle.task, self._oracle.build_seed
         dtype = getattr(torch, probe.dtype) if probe.dtype else None
         return protocol.Build(self._built, task.arguments(probe.shape, seed, probe.scalars), seed, dtype, task.training)
-
-    def precompile(self, probes: Iterable[Probe], winners: dict[str, int], cores: int) -> None:
-        """Start compiling the kernels that these probes will need, in a process that has no GPU."""
-        self.stop_precompiling()
-        if self.runner.alive and cores:
-            with clock("compiling and building"):
-                request = precompiler.request(self._oracle, self.candidate.entry, probes, winners, cores)
-                self._runners.precompile(self.runner, request)
-
-    def rehearse(self, probes: Iterable[Probe], cores: int) -> protocol.Failure | None:
-        """Precompile before there is a runner. Gives the first probe's error, which may be the rehearsal's own."""
-        with self._lease.hold("none"), clock("compiling and building"), suppress(RunnerLost):
-            request = precompiler.request(self._oracle, self.candidate.entry, probes, {}, cores)
-            limit = self._grace * self._settings.timeout
-            process = self._runners.rehearse(replace(request, load=self._load, first_limit=limit))
-            process.memory_limit, failure = self._memory_limit, None
-            try:
-                failure = process.wait(2 * limit + _START_SECONDS).failure  # Triton and ptxas may each reach it.
-            finally:
-                gave_up = failure.message if failure and failure.kind == "slow_compile" else None
-                self.rehearsed = precompiler.Rehearsed(process.scratch, process.elapsed.read(), gave_up)
-                process.end()
-            return failure and failure.model_copy(update={"message": _readable(failure, process)})
-        return None
-
-    def finish_precompiling(self) -> None:
-        """Wait for it, so that the runner need not compile with much memory in hand."""
-        if (companion := self.runner.companion) and companion.alive:
-            with self._lease.hold("none"), clock("compiling and building"), suppress(RunnerLost):
-                companion.wait(self._settings.timeout / 4)
-        self.stop_precompiling()
-
-    def stop_precompiling(self) -> None:
-        companion, self.runner.companion = self.runner.companion, None
-        if companion:
-            companion.end()
 
     def share(self, size: int) -> None:
         """Make sure that the runner has mapped an arena of at least `size` bytes."""
@@ -369,8 +322,8 @@ class Session:
         if self._runner:
             self.end_runner()
             discard(self._runner)
-        if self.rehearsed.folder:
-            remove(self.rehearsed.folder)
+        if self.rehearsals.folder:
+            remove(self.rehearsals.folder)
         self._oracle.forget_what_is_ahead()
         self._oracle.forget_large_case()
         self.exchange.close()

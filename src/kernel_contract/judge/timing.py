@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.errors import Crowded, Unscorable
 from kernel_contract.core.observation import Conduct, Observation
 from kernel_contract.core.probe import Parameters, Probe, Shape
 from kernel_contract.core.tensors import gpu_bytes, same_bits
@@ -88,7 +88,7 @@ class Race:
             self._checks.finish()
             probe = self._hard or Probe(self._shape, "own", trial=self._trial)
             raise TimedFault(Observation(probe, crash=str(crash)), counted=not self._hard) from None
-        except (OutOfTime, Unscorable):
+        except (OutOfTime, Unscorable, Crowded):
             self._checks.finish()  # A fault in an earlier call comes first.
             raise
         finally:

@@ -217,6 +217,7 @@ class Host:
             winners=launches.winners,
             totals=allocations.totals() if request.repeatable else [],
             kernels=list(launches.kernels)[:1000],
+            operators=allocations.operators,
             peak_memory=gpu_bytes().peak - memory_before if self.on_gpu else None,
             reused_storage=self._earlier.reused_by(fresh),
             # Passing a cotangent on as a gradient is how autograd's own addition works.
