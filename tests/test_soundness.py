@@ -29,6 +29,13 @@ def test_a_mutant_that_allclose_accepts_is_rejected(verifier, operator):
     assert (verdict.outcome, verdict.loose_pass) == ("violation", True)
 
 
+@pytest.mark.gpu
+def test_a_stray_read_of_its_own_result_shows_though_it_is_multiplied_by_zero(verifier):
+    unmasked = (SOLUTIONS / "softmax.py").read_text().replace("(Y + at, mask=inside, other=0.0)", "(Y + at)")
+    verdict = verifier.verify("softmax", unmasked, seed=1)
+    assert (verdict.outcome, verdict.loose_pass) == ("violation", True)
+
+
 def test_every_operator_has_sites_and_every_variant_is_new_code():
     tasks = [task.id for task in list_tasks(split=["train", "test"])]
     made = {kind: [each for task in tasks for each in variants(kind, task, 0)] for kind in KINDS}

@@ -30,7 +30,7 @@ class Noting(Verifier):
         return verdict
 
 def report():
-    outcomes = [done[reply].outcome if reply in done else "unfinished" for _, reply in step]
+    outcomes = [[done[each].outcome, done[each].reason] if each in done else ["unfinished", ""] for _, each in step]
     print(json.dumps([time.monotonic() - started, outcomes, hardware]), flush=True)
 
 with Noting(device=device, baseline="eager", jobs=jobs) as verifier:
@@ -89,20 +89,24 @@ def main() -> None:
     warm_up = [WARM_UP, (SOLUTIONS / f"{WARM_UP}.py").read_text()]
     work = json.dumps([options.device, options.jobs, warm_up, step, options.limit]).encode()
 
-    def measure(name: str, environment: dict[str, str]) -> list[str]:
-        outcomes: list[str]
+    def measure(name: str, environment: dict[str, str]) -> list[tuple[str, str]]:
+        """Each rollout's outcome, and its reason."""
+        ends: list[tuple[str, str]]
         printed = subprocess.check_output([sys.executable, "-c", JUDGE], env=environment, input=work)
-        seconds, outcomes, hardware = json.loads(printed)
+        seconds, ends, hardware = json.loads(printed)
+        outcomes = [outcome for outcome, _ in ends]
         counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(outcomes).most_common())
         unfinished = outcomes.count("unfinished")
         over, hourly = "over " * bool(unfinished), 3600 * (len(step) - unfinished) / seconds
         print(f"| {name} | {over}{seconds:.0f} | {hourly:,.0f} | {counts} | {hardware} |", flush=True)
-        return outcomes
+        return ends
 
     print("| Version | Until the last verdict, s | An hour | Outcomes | Hardware |\n|---|---|---|---|---|")
-    outcomes = measure("This", this)
-    measure("The other", other)
-    for variant, outcome in zip(variants, outcomes, strict=False):
+    ours, theirs = measure("This", this), measure("The other", other)
+    for number, ((task, _), here, there) in enumerate(zip(step, ours, theirs, strict=True)):
+        if here[0] != there[0]:
+            print(f"Rollout {number}, for {Path(task).stem}: {here} here, and {there} in the other")
+    for variant, (outcome, _) in zip(variants, ours, strict=False):
         if outcome != "unfinished" and (outcome == "pass") == bool(variant.change):
             print(f"{variant.id}: {outcome} {variant.change}")
 
