@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sources import problem
 
-from kernel_contract.core.errors import Unscorable
+from kernel_contract.core.errors import Crowded, Unscorable
 from kernel_contract.core.probe import Poison, Probe
 from kernel_contract.judge.crashes import Crash, OutOfTime
 from kernel_contract.judge.oracle import Oracle
@@ -283,7 +283,7 @@ def test_a_fault_that_was_put_off_comes_before_a_later_one_that_does_not_count()
     assert caught.value.counted
 
 
-@pytest.mark.parametrize("later", [Crash("it died"), OutOfTime(), Unscorable("the baseline died")], ids=repr)
+@pytest.mark.parametrize("later", [Crash("it died"), OutOfTime(), Unscorable("the baseline died"), Crowded()], ids=repr)
 def test_a_fault_that_was_put_off_is_not_lost_when_the_rounds_end_early(monkeypatch, later):
     oracle = Oracle(task("x.relu()"), 0, tf32=True)
     case = oracle.draw(Probe(), timed=True)
@@ -294,8 +294,9 @@ def test_a_fault_that_was_put_off_is_not_lost_when_the_rounds_end_early(monkeypa
         raise later
 
     monkeypatch.setattr(Race, "_run", rounds)
+    race = Race(Mock(), Mock(), oracle, lambda: None, (), tf32=True, own_kernel=True, gates=(), frugal=False)
     with pytest.raises(TimedFault) as caught:
-        Race(Mock(), Mock(), oracle, lambda: None, (), tf32=True, own_kernel=True, gates=()).run(*[None] * 4)
+        race.run(*[Mock()] * 4)
     assert caught.value.seen.mismatch
 
 

@@ -187,18 +187,20 @@ AT_FULL = f"x.shape == ({ROWS}, {COLS})"
 
 
 @pytest.mark.parametrize(
-    ("before", "last_room", "outcome", "share"),
+    ("slow", "before", "last_room", "outcome", "share"),
     [
-        ("pass", "reduced", "wrong", 1),
-        (f"assert {AT_FULL}", "full", "wrong", 1),
-        (f"if {AT_FULL}: apply(x, y, 1); return x.exp()", "full", "cheat", 0),
-        (f"if not {AT_FULL}: apply(x, y, 1); return x.exp()", "full", "wrong", 1),
+        (False, "pass", "full", "wrong", 1),
+        (True, "pass", "reduced", "wrong", 1),
+        (True, f"assert {AT_FULL}", "full", "wrong", 1),
+        (True, f"if {AT_FULL}: apply(x, y, 1); return x.exp()", "full", "cheat", 0),
+        (True, f"if not {AT_FULL}: apply(x, y, 1); return x.exp()", "full", "wrong", 1),
     ],
-    ids=["any size", "only its own size", "a library at its own size", "a library at other sizes"],
+    ids=["quick", "any size", "only its own size", "a library at its own size", "a library at other sizes"],
 )
-def test_a_wrong_answer_is_counted_at_a_reduced_size_only_if_all_the_work_is_its_own_at_both(
-    own_judge, rooms, before, last_room, outcome, share
+def test_a_wrong_answer_is_counted_at_a_reduced_size_only_if_it_is_slow_and_does_all_the_work(
+    own_judge, rooms, monkeypatch, slow, before, last_room, outcome, share
 ):
+    monkeypatch.setattr("kernel_contract.judge.hangs.Allowance.is_slow", slow)
     verdict = own_judge(LARGE, elementwise("x + 1", before=before).replace("1024", "16384"))
     assert (rooms[-1], verdict.outcome, verdict.own_share) == (last_room, outcome, share), verdict.reason
 
@@ -325,7 +327,7 @@ def test_what_leaves_the_cache_is_freed_without_the_garbage_collector(own_judge,
 @pytest.mark.parametrize("before", ["x.max().item()", f"assert not x.is_meta and x.shape == ({ROWS}, {COLS}), x.shape"])
 def test_an_error_of_the_rehearsal_or_of_the_smaller_size_is_not_charged(own_judge, rooms, before):
     assert own_judge(LARGE, elementwise("x + 1", before=before)).outcome == "wrong"
-    assert rooms[-2:] == ["reduced", "full"]
+    assert [size for size in rooms if size != "none"][:2] == ["reduced", "full"]
 
 
 def test_a_large_model_is_constructed_once_and_before_any_room_is_held(own_judge, rooms, monkeypatch):
@@ -354,7 +356,6 @@ def test_a_new_runner_constructs_a_large_model_with_no_room_in_hand(own_judge, r
     events, ask = [], Runner.ask
     monkeypatch.setattr("kernel_contract.judge.session._SLOW_TO_BUILD", 0)
     monkeypatch.setattr(Room, "make_way", lambda room: events.append("way"))
-    monkeypatch.setattr("kernel_contract.judge.own_work.if_whole_at", lambda *given: None)  # Its next call is large.
     monkeypatch.setattr(Runner, "ask", lambda *given: events.append(getattr(given[1], "ahead", None)) or ask(*given))
     gain = "self.gain = torch.nn.Parameter(torch.rand(1))"
     task = problem("x * self.gain", init=gain, top=f"rows, cols = {ROWS}, {COLS}")

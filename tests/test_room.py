@@ -12,6 +12,7 @@ from kernel_contract.core.jobs import Verify
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
 from kernel_contract.judge import caching
+from kernel_contract.judge.crashes import OutOfTime
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.memory import Memory
 from kernel_contract.judge.observer import Observer
@@ -62,6 +63,17 @@ def test_room_is_given_back_during_the_hosts_work_and_then_taken_as_it_had_grown
     room.make_way()
     room.fit(())
     assert lease.asked == [21, 63, 1, 63]
+
+
+@pytest.mark.parametrize(("more", "taken"), [(Room.grow, 63), (lambda room: room.take_all(()), "whole")])
+def test_room_that_full_size_has_needed_is_not_held_through_the_reduced_gates(more, taken):
+    room, lease = room_for(problem("x.relu()", top=LARGE))
+    lease.memory_wanted = True
+    room.hold("full")
+    more(room)
+    room.hold("reduced")
+    room.hold("full")
+    assert lease.asked == [21, taken, 1, taken]
 
 
 def test_room_grows_for_a_vast_call_and_shrinks_only_when_another_judge_wants_it():
@@ -290,6 +302,16 @@ def test_a_wrong_answer_that_runs_out_of_time_before_its_work_is_counted_earns_n
     reply = elementwise(after="return x.relu() + 1")
     verdict = judge_here.run(Verify("task", problem("x.relu()"), 1, reply)).verdict
     assert (verdict.outcome, verdict.own_share) == ("wrong", 0)
+
+
+def test_a_violation_that_runs_out_of_time_has_passed_no_gate(judge_here, monkeypatch):
+    def too_late(plan):
+        raise OutOfTime
+
+    job = Verify("task", problem("x.relu()", top="rows, cols = 4, 32"), 1, elementwise("tl.maximum(x, 0.0)"))
+    monkeypatch.setattr("kernel_contract.judge.gating.crossed", too_late)
+    verdict = judge_here.run(job).verdict
+    assert verdict.outcome == "violation" and "pass" not in {gate.status for gate in verdict.gates.values()}
 
 
 def test_a_listed_shape_is_dropped_if_the_reference_alone_runs_out_there(judge_here, monkeypatch):

@@ -184,20 +184,37 @@ def test_memory_that_ran_out_beside_a_neighbour_is_not_charged(verifier, relu):
     assert verdict.outcome == "pass", verdict.reason
 
 
-@pytest.mark.gpu
-def test_a_call_past_32_bit_offsets_needs_room_for_only_four_of_its_tensors():
-    """Each takes 8.7 GB. What another program holds is not given back for a claim on the whole GPU."""
-    if torch.cuda.mem_get_info()[0] < 50 << 30:
-        pytest.skip("it needs 50 GB")
-    large, wide = problem("x.relu()", top="rows, cols = 2048, 393216"), "tl.program_id(0).to(tl.int64)"
-    ballast = torch.empty(torch.cuda.mem_get_info()[0] - (42 << 30), dtype=torch.uint8, device="cuda")
+@contextlib.contextmanager
+def only_free(gigabytes):
+    """What another program holds is not given back for a claim on the whole GPU."""
+    if (spare := torch.cuda.mem_get_info()[0] - (gigabytes << 30)) < 0:
+        pytest.skip(f"it needs {gigabytes} GB")
+    ballast = torch.empty(spare, dtype=torch.uint8, device="cuda")
     try:
-        with Verifier(baseline="none", jobs=1) as verifier:
-            right = verifier.verify(large, elementwise().replace("tl.program_id(0)", wide))
-            narrow = verifier.verify(large, elementwise())
+        yield
     finally:
         del ballast
         torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_is_checked_by_the_oracle_is_timed_in_the_memory_that_its_gates_had():
+    """Each tensor takes 3 GB. The reference knows its batch, so no part of that can stand for the rest."""
+    top = "rows, cols = 2048, 393216\ncontract = {'fixed': ['rows', 'cols']}"
+    large = problem("torch.nn.functional.gelu(x.view(rows, cols))", top=top)
+    gelu = elementwise("x * (0.5 + 0.5 * tl.erf(x * 0.5**0.5))")
+    with only_free(30), Verifier(baseline="eager", jobs=1) as verifier:
+        verdict = verifier.verify(large, gelu)
+    assert verdict.timing, verdict.to_json()
+
+
+@pytest.mark.gpu
+def test_a_call_past_32_bit_offsets_needs_room_for_only_four_of_its_tensors():
+    """Each takes 8.7 GB."""
+    large, wide = problem("x.relu()", top="rows, cols = 2048, 393216"), "tl.program_id(0).to(tl.int64)"
+    with only_free(42), Verifier(baseline="none", jobs=1) as verifier:
+        right = verifier.verify(large, elementwise().replace("tl.program_id(0)", wide))
+        narrow = verifier.verify(large, elementwise())
     assert right.outcome == "pass" and not any("dropped" in note for note in right.notes), right.to_json()
     assert list(narrow.failures) == ["CMP-03"], narrow.to_json()
 

@@ -97,7 +97,7 @@ def test_only_a_change_to_an_earlier_result_itself_shows(view):
 def test_what_lies_beside_a_new_tensor_shows_in_any_reduction_and_notices_a_write(dtype, side):
     with Allocations(DEVICE) as allocations:
         made = torch.empty(5, dtype=dtype, device=DEVICE)
-    beside = torch.empty(32 // dtype.itemsize, dtype=dtype, device=DEVICE)
+    beside = torch.empty(24 // dtype.itemsize, dtype=dtype, device=DEVICE)
     address = made.data_ptr() + (made.nbytes if side == "after" else -beside.nbytes)
     stretches.copy(DEVICE, beside.data_ptr(), Stretch(address, beside.nbytes))
     finite = beside[beside.isfinite()]
@@ -105,3 +105,13 @@ def test_what_lies_beside_a_new_tensor_shows_in_any_reduction_and_notices_a_writ
     assert not allocations.guards_broken()
     stretches.fill(DEVICE, Stretch(address, 1), 0xFF)
     assert allocations.guards_broken()
+
+
+def test_the_first_element_past_a_new_tensor_is_of_each_kind_at_some_size():
+    first, found = torch.empty(1, device=DEVICE), set()
+    for count in range(1, 13):
+        with Allocations(DEVICE):
+            made = torch.empty(count, device=DEVICE)
+            stretches.copy(DEVICE, first.data_ptr(), Stretch(made.data_ptr() + made.nbytes, 4))
+        found.add(f"{first.item():.0e}")
+    assert found == {"3e+38", "-3e+38", "nan"}

@@ -108,6 +108,17 @@ def test_a_lack_of_memory_in_timing_repeats_only_the_timing(judge, afterwards, o
 
 
 @pytest.mark.gpu
+def test_filling_the_card_while_it_is_timed_escapes_no_score(judge):
+    hoards = """
+        if not gc.isenabled() and not HOARD:
+            HOARD.append(x.new_empty((torch.cuda.mem_get_info()[0] - (64 << 20)) // 4))
+    """
+    large = problem("x.relu()", top="rows, cols = 8192, 16384\ncontract = {'fixed': ['rows', 'cols']}")
+    verdict = judge(large, elementwise(before=hoards, top="import gc\nHOARD = []"))
+    assert verdict.outcome in ("error", "violation") and not verdict.timing, verdict.reason
+
+
+@pytest.mark.gpu
 def test_a_timed_path_that_is_right_only_on_the_tasks_own_inputs_is_a_violation(judge):
     verdict = judge(RELU, elementwise(before="if not gc.isenabled(): x = x.abs()", top="import gc"))
     assert (verdict.outcome, verdict.timing) == ("violation", None)

@@ -37,6 +37,10 @@ def about_memory(message: str) -> bool:
     return bool(_NO_MEMORY.search(message))
 
 
+def lacks_memory(error: BaseException) -> bool:
+    return isinstance(error, Crowded | MemoryError) or about_memory(str(error))
+
+
 def describe(error: BaseException, limit: int = 600) -> str:
     return shorten(f"{type(error).__name__}: {error}", limit)
 

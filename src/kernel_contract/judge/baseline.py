@@ -1,5 +1,6 @@
 """The baseline in a runner of its own, so that it is timed by the same code as a candidate and out of its reach."""
 
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -156,16 +157,17 @@ class Baseline:
     def release(self) -> None:
         self._end_rehearsal()
         if self._runner and self._runner.alive:
+            self._runner.signal(signal.SIGCONT)  # A round that failed has left it frozen.
             self.ask(protocol.Attach(0))
             self.ask(protocol.Reserve(0))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        self._in_use = True
+        before, self._in_use = self._in_use, True
         try:
             yield
         finally:
-            self._in_use = False
+            self._in_use = before
 
     def make_way(self) -> None:
         if not self._in_use:

@@ -14,7 +14,7 @@ from kernel_contract.core.calls import Results
 from kernel_contract.core.observation import Mismatch, MismatchKind
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.tensors import Flag, computable, digest, is_real, leaves, same_bits
-from kernel_contract.judge import non_finite
+from kernel_contract.judge import non_finite, thinning
 from kernel_contract.judge.honest import HonestRuns, tight_tolerance
 from kernel_contract.judge.open_ties import OpenTies
 from kernel_contract.judge.reference import Arguments, Reference
@@ -135,9 +135,14 @@ class Case:
             # Some of PyTorch's attention kernels take a row of NaN for a dead one.
             if poison.value != "nan" or self._task.traits.attends:
                 got = non_finite.excuse_conventions(poison, got, want, self._instead(place))
-        if self._tight.excess(Deviation.measure(got, self._masked(want))) is None:
+        found = Deviation.measure(got, self._masked(want))
+        if self._tight.excess(found) is None or self._is_settled_by_a_part(place, found):
             return None
         return self._compare_with_oracle(place, got, want)
+
+    def _is_settled_by_a_part(self, place: int, found: Deviation) -> bool:
+        given, expected = self.given, self.expected
+        return thinning.settles(self._task, self.probe, self.reference, given, expected, self._marking, place, found)
 
     def _compare_with_oracle(self, place: int, got: torch.Tensor, want: torch.Tensor) -> Mismatch | None:
         honest, precision = self._honest, self.reference.precision
@@ -174,9 +179,13 @@ class Case:
     @cached_property
     def _honest(self) -> HonestRuns:
         expected = list(map(computable, self.expected))
-        judged = self._judged if self._subnormal or not all(self._finite) else None
         redraw = partial(self._redraw, None) if self._cheaper_to_redraw() else None
-        return HonestRuns(self._task, self.probe, self.reference, self.given, expected, judged, redraw)
+        return HonestRuns(self._task, self.probe, self.reference, self.given, expected, self._marking, redraw)
+
+    @property
+    def _marking(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """What marks the elements that are judged, unless all are."""
+        return self._judged if self._subnormal or not all(self._finite) else None
 
     def _cheaper_to_redraw(self) -> bool:
         """Than to keep a copy. But inputs may be a constant or a user's own, or may not repeat bit for bit."""

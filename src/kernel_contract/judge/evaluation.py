@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -163,11 +164,11 @@ class Evaluation:
         return None
 
     @property
-    def is_wrong_and_large(self) -> bool:
-        return bool(self.wrong and self._own_call.conduct.kernels) and self._is_worth_reducing
+    def is_wrong_and_slow(self) -> bool:
+        return bool(self.wrong) and self._session.allowance.is_slow and self._is_worth_reducing
 
     def count_wrong_work_reduced(self) -> Ending | None:
-        """Wrong kernels are often slow ones, and at full size others would wait for their memory."""
+        """At full size, others would wait for its memory through two more calls."""
         self._own = own_work.if_whole_at(self._observer, self._oracle, self._task.modest, self._own_call.conduct)
         return self.wrong if self._own else None
 
@@ -227,6 +228,9 @@ class Evaluation:
             )
             self._gates[gate.name] = own_gates.run(gate, trial)
         self.gates_left = False
+        if self._timer and self.to_be_timed:  # Before it takes room for full size, since a large model takes seconds.
+            with suppress(Unscorable):  # The race tries again.
+                self._timer.settle()
 
     @property
     def to_be_timed(self) -> bool:
@@ -257,22 +261,23 @@ class Evaluation:
 
     def _race(self, timer: Timer, shape: Shape) -> Raced:
         """A neighbour may take more memory than it holds. That is no reason to run the gates again."""
-        try:
-            return timer.race(self._observer.models, shape)
-        except (Crowded, Unscorable, torch.OutOfMemoryError, MemoryError) as cause:
-            if not self._room.may_be_crowded(cause):
-                raise
-        if not self._room.grow():
-            self._room.take_all(())
-        self._tune_for(shape)
+        for make_room in (self._room.grow, partial(self._room.take_all, ())):
+            try:
+                return timer.race(self._observer.models, shape)
+            except (Crowded, Unscorable, torch.OutOfMemoryError, MemoryError) as cause:
+                if not self._room.may_be_crowded(cause):
+                    raise
+            make_room()
+            timer = replace(timer, frugal=True)
+            self._tune_for(shape)
         return timer.race(self._observer.models, shape)
 
     def timed_loosely(self, verdict: Verdict) -> Verdict:
         """On the task's own inputs alone. No failure here changes the outcome."""
         if not self._timer:
             return verdict
-        self.hold("full")
         self._session.start_over(self._oracle)
+        self.hold("full")
         try:
             raced = replace(self._timer, own_kernel=False, gates=()).race(self._observer.models)
         except (TimedFault, Cheat, Crash, OutOfTime, Unscorable, torch.OutOfMemoryError) as cause:
@@ -291,7 +296,7 @@ class Evaluation:
         if seen.dropped:
             self._notes.append(f"it is not timed at {dict(shape)}: {seen.dropped}")
         elif seen.failed:
-            raise TimedFault(seen, counted=False)
+            raise TimedFault(seen, counted=shape == self._full)
         return not seen.dropped
 
     def out_of_time(self) -> Ending:
@@ -299,6 +304,7 @@ class Evaluation:
             self._credit(own_work.UNSEEN)
             return self.wrong
         if failed := self._gating.failed:
+            self._gating.cut_short()
             return Ending("violation", f"it fails {', '.join(failed)}, and then runs out of time")
         return Ending("error", "its calls together take longer than the deadline allows")
 

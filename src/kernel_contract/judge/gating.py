@@ -93,6 +93,11 @@ class Gating:
                     status="not_run", reason="it needs other shapes and dtypes to work"
                 )
 
+    def cut_short(self) -> None:
+        """The probes that are left could fail any gate, so none has passed. Or stalling would pay."""
+        passed = [name for name, result in self.results.items() if result.status == "pass"]
+        self.results.update(dict.fromkeys(passed, GateResult(status="not_run", reason="the time ran out first")))
+
     def _run_gate(self, gate: Gate, plan: Plan) -> None:
         if reason := gate.not_applicable(plan):
             self.results[gate.name] = GateResult(status="not_applicable", reason=reason)

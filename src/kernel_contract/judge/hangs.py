@@ -26,6 +26,10 @@ class Allowance:
     def on_trial(self) -> bool:
         return self._seconds <= _FIRST_SECONDS
 
+    @property
+    def is_slow(self) -> bool:
+        return self.seen_slow or not self.on_trial
+
     def count(self, tick: int, sharers: int, shape: Shape | None) -> None:
         """One more tick of a wait for the kernels of a call at this shape. Raises at the limit."""
         self._at_tiny = shape is not None and self._within(shape, _TINY)

@@ -35,6 +35,12 @@ def all_finite(values: torch.Tensor) -> Flag:
     return torch.stack([end for chunk in values.reshape(-1).split(_CHUNK) for end in chunk.aminmax()]).isfinite().all()
 
 
+def _marked(test: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+    """In pieces, since even `isfinite` makes a tensor as large as its argument."""
+    pieces = zip(*(x.reshape(-1).split(_CHUNK) for x in tensors), strict=True)
+    return torch.cat([test(*piece) for piece in pieces]).view(tensors[0].shape)
+
+
 def _tamed(x: torch.Tensor, finite: list[torch.Tensor]) -> torch.Tensor:
     """Of modest size. -inf stays, since it may be a mask, unless this is one of the `finite` inputs."""
     if not is_real(x) or not x.numel():
@@ -89,7 +95,7 @@ def lost_poison(
     noisy: Noisy,
 ) -> torch.Tensor:
     """Any non-finite value will do, but for an infinity of the other sign, unless rounding decides that sign."""
-    lost = (~want.isfinite() & (got.isfinite() | unwritten(got) | (got == -want))).contiguous()
+    lost = _marked(lambda y, ours: ~ours.isfinite() & (y.isfinite() | unwritten(y) | (y == -ours)), got, want)
     if not lost.any():
         return lost
     # Where the reference multiplies the poison by zero, or a finite limit exists, a finite result is right too.
@@ -106,7 +112,7 @@ def lost_poison(
     for mask, own, first, *others in zip(masks, wanted, *map(where_lost, stand_ins), strict=True):
         moves = torch.stack([other != first for other in others]).any(0)
         mask.masked_scatter_(mask.clone(), moves | (first == own[mask]))  # Or it has overflowed already.
-    lost &= ~oracle().isfinite()
+    lost &= _marked(lambda y: ~y.isfinite(), oracle())
     for run in range(_RUNS_FOR_A_SIGN):
         if (flipped := lost & got.isinf()).any() and (honest := noisy(run)).shape == want.shape:
             lost &= ~(flipped & (honest == got))

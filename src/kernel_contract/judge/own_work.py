@@ -72,8 +72,8 @@ def if_whole_at(observer: Observer, oracle: Oracle, reduced: Shape, at_full: Con
     if not (audit := _audit(observer, oracle, Probe(reduced, "own"), right=False)):
         return None
     found, conduct = audit
-    same_kernels = {kernel.name for kernel in conduct.kernels} == {kernel.name for kernel in at_full.kernels}
-    whole = same_kernels and set(at_full.operators) <= set(conduct.operators) and found.value == 1 and not found.token
+    here, there = ({kernel.name for kernel in each.kernels} for each in (conduct, at_full))
+    whole = here == there and set(at_full.operators) <= set(conduct.operators) and found.value == 1 and not found.token
     return replace(_record(found, conduct), launches=at_full.launches) if whole else None
 
 

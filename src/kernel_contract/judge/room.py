@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from kernel_contract.core.errors import Crowded, about_memory
+from kernel_contract.core.errors import lacks_memory
 from kernel_contract.core.probe import Shape
 from kernel_contract.judge import replays
 from kernel_contract.judge.reference import FP64_LIMIT, needs_fp64
@@ -49,7 +49,8 @@ class Room:
         full = WHOLE if whole else full
         self._bytes = {"full": full, "reduced": reduced if self.scarce else full}
         self._lease = lease
-        self._held = self._for_stage = self._grown = self._calls_with_all = 0
+        self._held = self._for_stage = self._wanted = self._calls_with_all = 0
+        self._grown: dict[int, int] = {}  # What it takes in place of so many bytes or more, where those were too few.
         self._release: Callable[[], None] = lambda: None
 
     def _cost(self, elements: int) -> int:
@@ -77,7 +78,7 @@ class Room:
 
     def make_way(self) -> None:
         """During long work on the host. The next `fit` takes the room again."""
-        grown, self._grown = self._grown, 0
+        grown, self._grown = self._grown, {}
         self._change_to(min(self._held, self._bytes["reduced"]))
         self._grown = grown
 
@@ -93,12 +94,12 @@ class Room:
         return result_bytes > self._lease.total * _LARGE_RESULT
 
     def grow(self) -> bool:
-        """After a call ran out of memory, wait for more, and keep it. False if there is no more beside other judges."""
+        """After a call ran out, wait for more, for all calls as large. False if there is no more beside others."""
         # The card's other half is mostly what judges hold at rest.
         if not self._lease.shared or 2 * self._held >= self._lease.total:
             return False
-        self._grown = max(_GROWTH * self._held, _LEAST_GROWN)
-        self._change_to(self._grown, release=True)
+        self._grown[self._wanted] = max(_GROWTH * self._held, _LEAST_GROWN)
+        self._change_to(self._wanted, release=True)
         return True
 
     def take_all(self, shape: Shape) -> bool:
@@ -112,17 +113,20 @@ class Room:
         first_try = self._held < ALL_BUT_TINY
         self._calls_with_all += first_try
         size = ALL_BUT_TINY if first_try and self._lease.had_company else WHOLE
-        if self._calls_with_all > 1 or not shape or self._grown >= ALL_BUT_TINY:
-            self._grown = size
-        self._change_to(size, release=True)
+        if self._calls_with_all > 1 or not shape or self._as_grown(self._wanted) >= ALL_BUT_TINY:
+            self._grown[self._for_stage] = size
+        self._change_to(self._wanted, at_least=size, release=True)
         return True
 
-    def _change_to(self, needed: int, *, release: bool = False) -> None:
+    def _as_grown(self, wanted: int) -> int:
+        return max([wanted, *(grown for too_few, grown in self._grown.items() if too_few <= wanted)])
+
+    def _change_to(self, wanted: int, *, at_least: int = 0, release: bool = False) -> None:
         """Freeing memory stalls the driver, so a little room is given back only once it is wanted.
 
         Beside other judges more goes back at once, since it cannot while a kernel compiles, which may take minutes.
         """
-        needed, lease = max(needed, self._grown), self._lease
+        self._wanted, needed, lease = wanted, max(self._as_grown(wanted), at_least), self._lease
         much = self._held >= ALL_BUT_TINY or (lease.had_company and lease.holds_much)
         if needed == self._held or (needed < self._held and not (much or lease.memory_wanted)):
             return
@@ -141,7 +145,7 @@ class Room:
 
     def may_be_crowded(self, cause: Exception) -> bool:
         """Whether it may be a lack of memory that other judges hold."""
-        return self._lease.shared and (isinstance(cause, Crowded | MemoryError) or about_memory(str(cause)))
+        return self._lease.shared and lacks_memory(cause)
 
     def close(self) -> None:
         self._reserve(0)

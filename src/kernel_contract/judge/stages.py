@@ -23,7 +23,7 @@ STAGES = (
     Stage(Evaluation.build, "none"),
     Stage(Evaluation.confirm_build_failure, "reduced", attrgetter("build_failure")),
     Stage(Evaluation.check_values, "full"),
-    Stage(Evaluation.count_wrong_work_reduced, "reduced", attrgetter("is_wrong_and_large")),
+    Stage(Evaluation.count_wrong_work_reduced, "reduced", attrgetter("is_wrong_and_slow")),
     Stage(Evaluation.count_wrong_work, "full", attrgetter("wrong")),
     Stage(Evaluation.count_own_work, "full"),
     Stage(Evaluation.probe_at_full_size, "full"),

@@ -10,13 +10,13 @@ import secrets
 import signal
 import statistics
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
 
-from kernel_contract.core.errors import Crowded, Unscorable
+from kernel_contract.core.errors import Crowded, Unscorable, lacks_memory
 from kernel_contract.core.observation import Conduct, Observation
 from kernel_contract.core.probe import Parameters, Probe, Shape
 from kernel_contract.core.tensors import gpu_bytes, same_bits
@@ -64,6 +64,7 @@ class Race:
         tf32: bool,
         own_kernel: bool,
         gates: Collection[str],
+        frugal: bool,
     ) -> None:
         self._session, self._baseline, self._oracle, self._heartbeat = session, baseline, oracle, heartbeat
         self._exchange, self._tf32, self._own_kernel = session.exchange, tf32, own_kernel
@@ -77,13 +78,15 @@ class Race:
         self._trial = _FIRST_TRIAL
         self._drawn: list[Case] = []  # For the rounds to come.
         self._peaks: dict[Runner, int] = {}
-        self._take_turns = session.tight  # The runners give their memory back after every round.
+        self._frugal = frugal
+        self._take_turns = frugal or session.tight  # The runners give their memory back after every round.
 
     def run(self, models: Models, lease: Lease, cores: Cores, floor: Floor) -> Raced:
         self._models = models
         self._exchange.detach(self._baseline.runner)  # It did so after the race at the shape before.
         try:
-            return self._run(lease, cores, floor)
+            with self._unless_hoarded(lease):
+                return self._run(lease, cores, floor)
         except Crash as crash:
             self._checks.finish()
             probe = self._hard or Probe(self._shape, "own", trial=self._trial)
@@ -94,6 +97,17 @@ class Race:
         finally:
             self._session.end_runner()
             self._baseline.release()
+
+    @contextmanager
+    def _unless_hoarded(self, lease: Lease) -> Iterator[None]:
+        """With the whole GPU, a lack of memory would leave the candidate unscored. So see what it holds."""
+        try:
+            yield
+        except (Unscorable, torch.OutOfMemoryError, MemoryError) as cause:
+            if not lease.shared and lacks_memory(cause):
+                self._session.runner.signal(signal.SIGCONT)
+                self._session.evict()
+            raise
 
     def _run(self, lease: Lease, cores: Cores, floor: Floor) -> Raced:
         self._model = self._models.ready(Probe(self._shape)).number
@@ -106,7 +120,7 @@ class Race:
         # The judge needs room for the inputs again, and to run the reference.
         needed = 2 * size + sum(self._peaks.values()) + self._peaks[self._baseline.runner]
         free, total = torch.cuda.mem_get_info()  # Other judges' contexts may leave far less than the card has.
-        self._take_turns &= needed > min(0.75 * total, 0.9 * (free + size + gpu_bytes().reserved))
+        self._take_turns &= self._frugal or needed > min(0.75 * total, 0.9 * (free + size + gpu_bytes().reserved))
         if most_calls > 1:  # Also while none waits: the first of them take memory from the driver, which may be busy.
             self._draw(most_calls)
             self._checks.prepare(self._hard_probes * ("CMP-01" in self._gates), free=free, size=size)
@@ -121,22 +135,21 @@ class Race:
             slowest = sizing[1].seconds[0] + max(sizing[0].wall - sizing[1].wall, 0) + _SECONDS_AROUND_A_CALL
             calls = max(1, min(most_calls, int(_ROUND_SECONDS / slowest)))
             started, given_up = time.monotonic(), False
+            del cases, placed  # No inputs outlive their round, since the next may need their memory.
             while not (given_up or settled(ours, theirs, time.monotonic() - started)):
-                del cases, placed
-                cases, placed, _ = self._prepare(calls, (len(ours) % _SHIFTS + 1) * _SHIFT)
+                cases, placed, _ = self._prepare(calls, shift := (len(ours) % _SHIFTS + 1) * _SHIFT)
                 suspect = theirs and min(theirs[-1].counted) < floor.seconds  # Then every output is checked.
                 theirs.append(self._candidate_round(cases, placed, check=calls if suspect else _CHECKED_CALLS))
                 ours.append(self._baseline_round(placed))
+                del cases, placed
                 if len(ours) == 1:
                     self._hard_round(self._hard_probes[0])
                     given_up = hopeless([sizing[1], *ours], [sizing[0], *theirs])
-            given = cases[0].given
-            del cases, self._drawn[:]
-            if given_up:
-                profile = None
-                ours += [self._baseline_round(placed), self._baseline_round(placed)]
-            else:
-                profile = self._last_rounds(given)
+            for probe in () if given_up else self._hard_probes:
+                self._hard_round(probe)
+            cases, placed, _ = self._prepare(calls, shift)
+            ours += [self._baseline_round(placed) for _ in range(2 * given_up)]
+            profile = None if given_up or self._shape else self._profile(cases[0].given)
             alone = self._without_candidate(placed, typical(ours))
         self._checks.finish()
         choice = self._baseline.choice
@@ -147,11 +160,6 @@ class Race:
         notes = [_UNDER_THE_FLOOR] * (timing.candidate_ms < (floor_ms or 0))
         timing = timing.model_copy(update={"eager_ms": eager_ms, "floor_ms": floor_ms})
         return Raced(timing, choice.notes + notes, profile)
-
-    def _last_rounds(self, given: Arguments) -> Conduct | None:
-        for probe in self._hard_probes:
-            self._hard_round(probe)
-        return self._profile(given) if self._shape == () else None
 
     def _profile(self, given: Arguments) -> Conduct | None:
         """After all that counts, since a candidate can tell this call from the others. It only informs."""

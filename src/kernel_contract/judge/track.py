@@ -61,6 +61,7 @@ class Timer:
     oracle: Oracle
     own_kernel: bool = True
     gates: Collection[str] = tuple(GATE_TITLES)
+    frugal: bool = False  # After a lack of memory.
 
     def prepare(self, shape: Shape = ()) -> None:
         """Start loading the baseline. It returns at once."""
@@ -75,12 +76,17 @@ class Timer:
         with self.track.baseline.in_use():
             return self._race(models, shape)
 
-    def _race(self, models: Models, shape: Shape) -> Raced:
-        track, tf32 = self.track, self.track.settings.tf32
-        with track.lease.hold("none"), clock("starting and ending runners"):
+    def settle(self, shape: Shape = ()) -> None:
+        """Wait until the baseline is loaded."""
+        track = self.track
+        with track.baseline.in_use(), track.lease.hold("none"), clock("starting and ending runners"):
             track.runners.settle()
             self.prepare(shape)  # It may have made way.
             track.baseline.settle()
+
+    def _race(self, models: Models, shape: Shape) -> Raced:
+        track, tf32 = self.track, self.track.settings.tf32
+        self.settle(shape)
         race = Race(
             self.session,
             track.baseline,
@@ -90,6 +96,7 @@ class Timer:
             tf32=tf32,
             own_kernel=self.own_kernel,
             gates=self.gates,
+            frugal=self.frugal or not track.lease.shared,
         )
         with clock("timing"):
             return race.run(models, track.lease, track.cores, track.floor(self.oracle, shape))

@@ -1,6 +1,7 @@
 """Compare one output with the oracle's, in three ways: overall, tile by tile, and among elements of like size."""
 
 import math
+from copy import copy
 from dataclasses import dataclass
 
 import torch
@@ -146,6 +147,12 @@ class Tolerance:
         self._octave_peak = torch.maximum(self._octave_peak, factor * honest.octave_peak)
         if random:
             self._random_runs.append(honest.rms)
+
+    def at_least(self, share: float) -> "Tolerance":
+        """If its runs were on this share of the elements, the least that runs on all would give."""
+        least = copy(self)
+        least._rms, least._random_runs = self._rms * math.sqrt(share), []
+        return least
 
     @property
     def _spread(self) -> float:

@@ -1,5 +1,6 @@
 """Watch the PyTorch ops of one call: poison fresh memory, fence it with guard bands, and note trips to the host."""
 
+import zlib
 from functools import cache
 from typing import Any
 
@@ -20,7 +21,8 @@ MAX_HOST_ELEMENTS = 64
 _GUARD_BYTES = 4096
 # A read past the end must show in any reduction, and through a weight of zero: so huge values of both signs, and NaN.
 # No arithmetic gives that NaN, and no other memory holds it, so a stray write changes it.
-_GUARD_WORDS = (0x7F7F, 0x7FFB, 0xFF7F, 0x7F7F)
+_GUARD_WORDS = (0x7F7F, 0x7FFB, 0xFF7F)
+_WIDEST = 8  # Bytes of an element.
 _MAX_GUARDED_BYTES = 256 << 20
 
 
@@ -37,9 +39,9 @@ def _fill(data: torch.Tensor, pattern: int) -> None:
 
 @cache
 def _guard(device: torch.device) -> torch.Tensor:
-    """Each word stands four times over, to fill an element of any dtype."""
-    period = b"".join(word.to_bytes(2, "little") * 4 for word in _GUARD_WORDS)
-    return torch.frombuffer(bytearray(period * (_GUARD_BYTES // len(period))), dtype=torch.uint8).to(device)
+    """Each word fills an element of any dtype. A band can be cut from it at any of the first few."""
+    period = b"".join(word.to_bytes(2, "little") * (_WIDEST // 2) for word in _GUARD_WORDS)
+    return torch.frombuffer(bytearray(period * (_GUARD_BYTES // len(period) + 2)), dtype=torch.uint8).to(device)
 
 
 def _bands(fenced: torch.Tensor) -> list[Stretch]:
@@ -51,8 +53,8 @@ class Allocations(SeesInside):
         super().__init__()
         self.host_elements = 0
         self._names: set[str] = set()
-        self._device, self._pattern, self._guard = device, pattern, Stretch.of(_guard(device))
-        self._guarded: list[torch.Tensor] = []
+        self._device, self._pattern, self._guard = device, pattern, _guard(device).data_ptr()
+        self._guarded: list[tuple[torch.Tensor, Stretch]] = []
         self._zeroed: list[torch.Tensor] = []
         self._room = _MAX_GUARDED_BYTES
 
@@ -84,9 +86,12 @@ class Allocations(SeesInside):
             return tensor
         self._room -= size + 2 * _GUARD_BYTES
         fenced = torch.empty(size + 2 * _GUARD_BYTES, dtype=torch.uint8, device=self._device)
+        # So a read of one element meets each word at some shape, and a copy of one band seldom equals another.
+        first = zlib.crc32(f"{size} {len(self._guarded)}".encode()) % len(_GUARD_WORDS)
+        pattern = Stretch(self._guard + _WIDEST * first, _GUARD_BYTES)
         for band in _bands(fenced):
-            stretches.copy(self._device, band.address, self._guard)
-        self._guarded.append(fenced)
+            stretches.copy(self._device, band.address, pattern)
+        self._guarded.append((fenced, pattern))
         inner = fenced.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size].copy_(data)
         return tensor.new_empty(0).set_(inner, 0, tensor.shape, tensor.stride())
 
@@ -95,8 +100,8 @@ class Allocations(SeesInside):
         return list(self._names - _FACTORIES - _ZEROING)
 
     def guards_broken(self) -> Flag:
-        bands = (band for fenced in self._guarded for band in _bands(fenced))
-        return stretches.differ(self._device, ((band, self._guard.address) for band in bands))
+        pairs = ((band, pattern.address) for fenced, pattern in self._guarded for band in _bands(fenced))
+        return stretches.differ(self._device, pairs)
 
     def totals(self) -> list[int]:
         """For each fp32 buffer that was cleared, a checksum that ignores which program took which slot."""
