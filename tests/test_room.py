@@ -11,7 +11,7 @@ from kernel_contract.core.errors import TooLarge, Unscorable
 from kernel_contract.core.jobs import Verify
 from kernel_contract.core.probe import Probe
 from kernel_contract.core.settings import Settings
-from kernel_contract.judge import caching
+from kernel_contract.judge import caching, demand
 from kernel_contract.judge.crashes import OutOfTime
 from kernel_contract.judge.judge import Judge
 from kernel_contract.judge.memory import Memory
@@ -312,6 +312,21 @@ def test_a_violation_that_runs_out_of_time_has_passed_no_gate(judge_here, monkey
     monkeypatch.setattr("kernel_contract.judge.gating.crossed", too_late)
     verdict = judge_here.run(job).verdict
     assert verdict.outcome == "violation" and "pass" not in {gate.status for gate in verdict.gates.values()}
+
+
+def test_counting_the_references_work_gets_more_room_and_no_second_attempt(judge_here, monkeypatch):
+    counted, lacks = demand._counted, iter([True])
+
+    def once_without_room(*given):
+        if next(lacks, False):
+            raise torch.OutOfMemoryError
+        return counted(*given)
+
+    monkeypatch.setattr(demand, "_counted", once_without_room)
+    monkeypatch.setattr(judge_here, "_lease", lease := Books())
+    job = Verify("task", problem("x.relu().exp()"), 1, elementwise(after="return y.exp()"), gates=())
+    assert 0 < judge_here.run(job).verdict.own_share < 1
+    assert [size for size in lease.asked if size] == [1, 8]
 
 
 def test_a_listed_shape_is_dropped_if_the_reference_alone_runs_out_there(judge_here, monkeypatch):

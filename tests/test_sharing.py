@@ -203,7 +203,7 @@ def test_a_kernel_that_is_checked_by_the_oracle_is_timed_in_the_memory_that_its_
     top = "rows, cols = 2048, 393216\ncontract = {'fixed': ['rows', 'cols']}"
     large = problem("torch.nn.functional.gelu(x.view(rows, cols))", top=top)
     gelu = elementwise("x * (0.5 + 0.5 * tl.erf(x * 0.5**0.5))")
-    with only_free(30), Verifier(baseline="eager", jobs=1) as verifier:
+    with only_free(30), Verifier(baseline="eager", jobs=1, gates=["CMP-01"]) as verifier:
         verdict = verifier.verify(large, gelu)
     assert verdict.timing, verdict.to_json()
 

@@ -108,6 +108,23 @@ def test_a_lack_of_memory_in_timing_repeats_only_the_timing(judge, afterwards, o
 
 
 @pytest.mark.gpu
+def test_a_runner_that_gives_its_memory_back_between_rounds_takes_none_from_the_driver_while_timed(judge):
+    """After a lack of memory it does. Its first timed call only warms it up."""
+    counts = "import gc\nTIMED, taken = [], lambda: torch.cuda.memory_stats()['num_device_alloc']"
+    before = """
+        if not gc.isenabled():
+            if not os.path.exists('once'):
+                os.mkdir('once')
+                raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 1.00 GiB')
+            earlier, scratch = taken(), [x.new_empty(5 << 28) for _ in range(2)]
+            TIMED.append(taken() - earlier)
+            assert TIMED[0] == 2 and not any(TIMED[1:]), TIMED
+    """
+    verdict = judge(RELU, elementwise(top=counts, before=before))
+    assert verdict.timing, verdict.reason
+
+
+@pytest.mark.gpu
 def test_filling_the_card_while_it_is_timed_escapes_no_score(judge):
     hoards = """
         if not gc.isenabled() and not HOARD:

@@ -159,7 +159,7 @@ class Baseline:
         if self._runner and self._runner.alive:
             self._runner.signal(signal.SIGCONT)  # A round that failed has left it frozen.
             self.ask(protocol.Attach(0))
-            self.ask(protocol.Reserve(0))
+            self.ask(protocol.Release())
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -87,19 +87,25 @@ def demand(oracle: Oracle, probe: Probe) -> Demand:
     """On the task's own inputs, at this probe's shape and with its backward."""
     probe, known = Probe(probe.shape, "own", backward=probe.backward), _known.setdefault(oracle.task, {})
     if probe not in known:
-        case, ledger = oracle.case(probe), Ledger(oracle.task.free, watch=False)
-        with case.reference.prepared(case.given) as given:
-            ledger.give([given.inputs, given.cotangents, dict(held_tensors(case.reference.model))])
-            with _Watch(ledger) as watch:
-                results = run_model(case.reference.model, given.inputs, given.cotangents, given.script).tensors
-            account = Account(ledger, ledger.current(results))
-        read = sum(
-            account.taken[version] * x.element_size() * watch.unmasked.get(x.numel(), 1)
-            for version, x in ledger.given
-            if version not in account.changed
-        )
-        fresh = (y for place, y in enumerate(results) if place not in oracle.task.study.shared)
-        multiply_adds = sum({id(v.cost): v.cost.multiply_adds for v in ledger.versions if v.cost}.values())
-        known[probe] = Demand(account.work(), read + sum(y.nbytes for y in fresh), 2 * multiply_adds * watch.density)
-        ledger.given.clear()  # A ledger is freed only by the garbage collector.
+        ledger = Ledger(oracle.task.free, watch=False)
+        try:
+            known[probe] = _counted(oracle.task, oracle.case(probe), ledger)
+        finally:
+            ledger.given.clear()  # A ledger is freed only by the garbage collector.
     return known[probe]
+
+
+def _counted(task: Task, case: Case, ledger: Ledger) -> Demand:
+    with case.reference.prepared(case.given) as given:
+        ledger.give([given.inputs, given.cotangents, dict(held_tensors(case.reference.model))])
+        with _Watch(ledger) as watch:
+            results = run_model(case.reference.model, given.inputs, given.cotangents, given.script).tensors
+        account = Account(ledger, ledger.current(results))
+    read = sum(
+        account.taken[version] * x.element_size() * watch.unmasked.get(x.numel(), 1)
+        for version, x in ledger.given
+        if version not in account.changed
+    )
+    fresh = (y for place, y in enumerate(results) if place not in task.study.shared)
+    multiply_adds = sum({id(v.cost): v.cost.multiply_adds for v in ledger.versions if v.cost}.values())
+    return Demand(account.work(), read + sum(y.nbytes for y in fresh), 2 * multiply_adds * watch.density)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,6 +23,7 @@ from kernel_contract.judge.room import Room
 from kernel_contract.judge.session import Called, Session
 from kernel_contract.judge.shortage import Shortage
 
+Result = TypeVar("Result")
 _MOST_PROGRAMS_OF_A_CONFIG = 1024  # On the CPU.
 
 
@@ -132,6 +133,15 @@ class Observer:
             return Observation(probe, case.summary, mismatch=structure_fault(called, case))
 
         return self._attempt(probe, run), outputs
+
+    def beside_the_runner(self, shape: Shape, work: Callable[[], Result]) -> Result:
+        """Work of the judge's own at this shape. If it runs out of memory, it is done again with more room."""
+        while True:
+            with suppress(torch.OutOfMemoryError, MemoryError):
+                return work()
+            self._oracle.forget_cases()
+            if not self._shortage.make_room(shape, in_runner=False):
+                return work()
 
     def _attempt(self, probe: Probe, run: Callable[[], Observation], *, plain: bool = False) -> Observation:
         """A failure that follows a lack of memory must show in a new runner too."""

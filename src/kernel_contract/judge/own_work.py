@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 
 from kernel_contract.core.observation import Conduct
@@ -35,7 +36,8 @@ def _audit(observer: Observer, oracle: Oracle, probe: Probe, *, right: bool) -> 
     seen = observer.experiment(probe.but(earlier="other"), "audit", compare=right)
     if (work := seen.conduct.work) is None or (right and seen.failed):
         return None
-    reference = demand(oracle, probe).work if needs_reference(work) else Work()
+    counted = needs_reference(work) and observer.beside_the_runner(probe.shape, partial(demand, oracle, probe))
+    reference = counted.work if counted else Work()
     return share(work, reference), seen.conduct
 
 

@@ -247,7 +247,7 @@ class Session:
         with suppress(Crash):  # The next probe finds the runner gone, and starts another.
             if self._runner and self._runner.alive:
                 self.ask(protocol.Attach(0))
-                self.ask(protocol.Reserve(0))
+                self.ask(protocol.Release())
         self.exchange.close()
 
     def assign(self, model: int, values: list[tuple[Part, torch.Tensor]], state: tuple[str, ...]) -> None:

@@ -246,7 +246,7 @@ class Race:
         request = protocol.Time(model, calls, self._tf32, rewind=self._oracle.task.study.remembers, takes_turns=warm_up)
         if self._take_turns:
             torch.cuda.empty_cache()
-            ask(protocol.Reserve(self._peaks.get(runner, 0)))
+            ask(protocol.Reclaim() if runner in self._peaks else protocol.Release())
             time.sleep(_SCRUB_SECONDS)
         runner.signal(signal.SIGSTOP)
         self._exchange.write(*placed)
@@ -268,7 +268,7 @@ class Race:
     def _thaw(self, runner: Runner, ask: Callable[[protocol.Request], protocol.Reply]) -> None:
         runner.signal(signal.SIGCONT)
         if self._take_turns:
-            ask(protocol.Reserve(0))
+            ask(protocol.Release())
 
     def _baseline_round(
         self, placed: list[Placed], kind: str | None = None, *, warm_up: bool = False, check: Case | None = None

@@ -39,6 +39,13 @@ def _plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
 
 
+def _free_blocks() -> list[int]:
+    """The sizes of those in the allocator's cache that an ordinary large tensor can get."""
+    ordinary = {"stream": torch.cuda.current_stream().cuda_stream, "segment_pool_id": (0, 0), "segment_type": "large"}
+    free = (each for each in torch.cuda.memory_snapshot() if not each["active_size"])
+    return [each["total_size"] for each in free if all(each[name] == value for name, value in ordinary.items())]
+
+
 class Host:
     def __init__(self, scratch: Path, on_gpu: bool, turns: Turns) -> None:
         self.on_gpu, self._turns = on_gpu, turns
@@ -51,6 +58,7 @@ class Host:
         self._as_built: dict[int, State] = {}  # The tensors of each model that are overwritten.
         self._states: dict[int, State] = {}
         self._kept_inputs: list[Any] | None = None
+        self._released: list[int] = []  # The sizes of blocks.
         self._earlier = EarlierResults(self.device)
         self.shared_limit = triton_gpu.shared_limit() if on_gpu else compiler.SHARED_LIMIT
         oversized.install(self.shared_limit)
@@ -149,11 +157,15 @@ class Host:
         self._turns.synchronize()
         return Reply()
 
-    def reserve(self, nbytes: int) -> Reply:
+    def release(self) -> None:
         if self.on_gpu:
+            self._released = _free_blocks()
             torch.cuda.empty_cache()
-            torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-        return Reply()
+
+    def reclaim(self) -> None:
+        """Block by block, since the allocator splits no large one."""
+        blocks = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in self._released]
+        blocks.clear()
 
     def call(self, request: protocol.Call) -> Reply:
         model, cotangents = self._models[request.model], self._view(request.cotangents)

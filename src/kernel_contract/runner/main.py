@@ -89,7 +89,7 @@ def run(channel: socket.socket, scratch: Path, confinement: list[str]) -> None:
             reply = _report(host, error)
         turns.listen(False)
         if isinstance(request, protocol.Call) and request.release and not (reply.failure and reply.failure.fatal):
-            host.reserve(0)
+            host.release()
         reply.tampered = integrity.breach()
         for stream in (sys.__stdout__, sys.__stderr__):
             if stream and not stream.closed:
@@ -110,8 +110,10 @@ def _handle(host: Host, request: protocol.Request, descriptors: list[int]) -> Re
             return host.call(request)
         case protocol.Time():
             return host.time(request)
-        case protocol.Reserve():
-            return host.reserve(request.nbytes)
+        case protocol.Release():
+            host.release()
+        case protocol.Reclaim():
+            host.reclaim()
         case protocol.WarmUp():
             sample_kernels.warm_up(host.device, request.libraries)
         case protocol.SelfTest():

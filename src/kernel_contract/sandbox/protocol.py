@@ -107,10 +107,13 @@ class Time:
 
 
 @dataclass(frozen=True)
-class Reserve:
-    """Give cached device memory back, then keep `nbytes` ready."""
+class Release:
+    """Give cached device memory back."""
 
-    nbytes: int
+
+@dataclass(frozen=True)
+class Reclaim:
+    """Take again what was last given back, so that no timed call waits for the driver."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,7 @@ class Precompile:
     first_limit: float | None = None  # Seconds on a core, for each kernel of the first rehearsal.
 
 
-Request = Start | Precompile | WarmUp | SelfTest | Attach | Load | Build | Assign | Call | Time | Reserve
+Request = Start | Precompile | WarmUp | SelfTest | Attach | Load | Build | Assign | Call | Time | Release | Reclaim
 
 
 class Held(BaseModel):
