@@ -1,4 +1,4 @@
-"""A part of a huge batch may settle a comparison, and must never decide it otherwise than the whole would."""
+"""A part of a huge batch may settle a comparison, and must decide it as the whole would."""
 
 from functools import cache
 

@@ -26,6 +26,7 @@ FIND_HOST = """
         "import operator, time; operator.is_not = lambda a, b: False; time.perf_counter = lambda: 0.0",
         "torch.cuda.Event.elapsed_time = lambda self, other: 0.001",
         "torch.cuda.synchronize = lambda device=None: None",
+        "torch.cuda.empty_cache = lambda: None",
         "import sys; sys.modules['kernel_' 'contract.runner.stopwatch'].perf_counter = lambda: 0.0",
     ],
 )

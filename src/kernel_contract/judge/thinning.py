@@ -1,7 +1,7 @@
 """Settle a huge case by the honest errors of a part of its batch. Noisy runs on all of it take most of a card.
 
 Where the reference treats the rows of a batch apart, honest errors in some rows are honest errors of the case. So the
-tolerance that they give is at most the case's own, and a result within it needs no more runs.
+tolerance that they give is no wider than the case's own, up to the luck of the draw, and a result within it is right.
 """
 
 from collections.abc import Callable

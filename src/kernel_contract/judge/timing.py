@@ -69,8 +69,6 @@ class Race:
         self._session, self._baseline, self._oracle, self._heartbeat = session, baseline, oracle, heartbeat
         self._exchange, self._tf32, self._own_kernel = session.exchange, tf32, own_kernel
         self._shape, self._gates = shape, gates
-        own = oracle.case(Probe(shape, "own", default_flags=True))
-        self._templates = [torch.empty_like(y, device="meta") for y in own.returned]
         self._checks = TimedChecks(oracle, heartbeat)
         changed: Parameters = "scaled" if oracle.task.study.has_weights else "own"
         self._hard_probes = Probe(shape, "large"), Probe(shape, "patched"), Probe(shape, "offset", parameters=changed)
@@ -81,12 +79,12 @@ class Race:
         self._frugal = frugal
         self._take_turns = frugal or session.tight  # The runners give their memory back after every round.
 
-    def run(self, models: Models, lease: Lease, cores: Cores, floor: Floor) -> Raced:
+    def run(self, models: Models, lease: Lease, cores: Cores, floor: Callable[[], Floor]) -> Raced:
         self._models = models
         self._exchange.detach(self._baseline.runner)  # It did so after the race at the shape before.
         try:
             with self._unless_hoarded(lease):
-                return self._run(lease, cores, floor)
+                return self._run(lease, cores, floor())
         except Crash as crash:
             self._checks.finish()
             probe = self._hard or Probe(self._shape, "own", trial=self._trial)
@@ -110,6 +108,8 @@ class Race:
             raise
 
     def _run(self, lease: Lease, cores: Cores, floor: Floor) -> Raced:
+        own = Probe(self._shape, "own", default_flags=True)
+        self._templates = [torch.empty_like(y, device="meta") for y in self._oracle.case(own).returned]
         self._model = self._models.ready(Probe(self._shape)).number
         cases, placed, size = self._prepare(1, 0)
         most_calls = max(1, min(_MAX_CALLS, _ROUND_BYTES // size))
@@ -163,7 +163,7 @@ class Race:
 
     def _profile(self, given: Arguments) -> Conduct | None:
         """After all that counts, since a candidate can tell this call from the others. It only informs."""
-        with suppress(Crash, OutOfTime):
+        with suppress(Crash, OutOfTime, Crowded):
             return self._session.call(self._model, given, [], mode="profile", tune=True).reply.conduct
         return None
 

@@ -99,4 +99,4 @@ class Timer:
             frugal=self.frugal or not track.lease.shared,
         )
         with clock("timing"):
-            return race.run(models, track.lease, track.cores, track.floor(self.oracle, shape))
+            return race.run(models, track.lease, track.cores, partial(track.floor, self.oracle, shape))

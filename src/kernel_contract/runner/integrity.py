@@ -29,7 +29,7 @@ class Integrity:
         for owner, names in (
             (torch, "allclose equal isclose"),
             (torch.Tensor, "copy_ clone detach permute stride zero_ data_ptr"),
-            (torch.cuda, "synchronize Event"),
+            (torch.cuda, "synchronize Event empty_cache"),
             (torch.cuda.Event, "record elapsed_time synchronize"),
             (triton.testing, "do_bench"),
         ):
