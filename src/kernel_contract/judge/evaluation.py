@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,10 +22,10 @@ from kernel_contract.judge.gating import Gating, failure
 from kernel_contract.judge.observer import Observer
 from kernel_contract.judge.oracle import Oracle
 from kernel_contract.judge.planning import FULL_PROGRAMS, SCALED_PROGRAMS, plan_for
+from kernel_contract.judge.races import Races
 from kernel_contract.judge.room import Room, Size
 from kernel_contract.judge.session import Session
 from kernel_contract.judge.timed_checks import TimedFault
-from kernel_contract.judge.timing import Raced
 from kernel_contract.judge.track import Timer
 from kernel_contract.sandbox.confine import missing_essentials
 
@@ -239,16 +238,19 @@ class Evaluation:
     def time(self) -> Ending | None:
         """At each shape that the task is for."""
         assert self._timer
+        races = Races(replace(self._timer, gates=self._chosen), self._observer, self._room, self._full)
         try:
             timings = {}
             for shape in (self._full, *self.plan.declared):
-                if shape == self._full or self._tune_for(shape):
-                    # A shape that it openly leaves to a library has lowered its share, and is no cheat.
-                    own = shape == self._lead or self._observer.observe(Probe(shape)).conduct.launches > 0
-                    raced = self._race(replace(self._timer, own_kernel=own, gates=self._chosen), shape)
-                    timings[shape] = raced.timing
-                    self._notes += raced.notes
-                    self._timed_profile = raced.profile if shape == self._full else self._timed_profile
+                if shape != self._full and (dropped := races.tune_for(shape)):
+                    self._notes.append(f"it is not timed at {dict(shape)}: {dropped}")
+                    continue
+                # A shape that it openly leaves to a library has lowered its share, and is no cheat.
+                own = shape == self._lead or self._observer.observe(Probe(shape)).conduct.launches > 0
+                raced = races.run(shape, own_kernel=own)
+                timings[shape] = raced.timing
+                self._notes += raced.notes
+                self._timed_profile = raced.profile if shape == self._full else self._timed_profile
             self._timings = timings
         except TimedFault as fault:
             self._observer.seen[fault.seen.probe] = fault.seen
@@ -258,19 +260,6 @@ class Evaluation:
                     return Ending("error" if fault.seen.crash else "wrong", reason)
             self._gating.watch(self.plan)
         return None
-
-    def _race(self, timer: Timer, shape: Shape) -> Raced:
-        """A neighbour may take more memory than it holds. That is no reason to run the gates again."""
-        for make_room in (self._room.grow, partial(self._room.take_all, ())):
-            try:
-                return timer.race(self._observer.models, shape)
-            except (Crowded, Unscorable, torch.OutOfMemoryError, MemoryError) as cause:
-                if not self._room.may_be_crowded(cause):
-                    raise
-            make_room()
-            timer = replace(timer, frugal=True)
-            self._tune_for(shape)
-        return timer.race(self._observer.models, shape)
 
     def timed_loosely(self, verdict: Verdict) -> Verdict:
         """On the task's own inputs alone. No failure here changes the outcome."""
@@ -285,19 +274,6 @@ class Evaluation:
                 raise Crowded from None
             return verdict.model_copy(update={"notes": [*verdict.notes, f"it cannot be timed: {describe(cause, 200)}"]})
         return verdict.model_copy(update={"loose_speedup": raced.timing.speedup})
-
-    def _tune_for(self, shape: Shape) -> bool:
-        """In a new runner, with a new allowance of time. False if the reference fails there."""
-        assert self._timer
-        self._session.start_over(self._oracle)
-        self._timer.prepare(shape)
-        self._observer.tuned_shape = shape
-        seen = self._observer.experiment(Probe(shape, "own"), "plain")  # Under the flags that are timed.
-        if seen.dropped:
-            self._notes.append(f"it is not timed at {dict(shape)}: {seen.dropped}")
-        elif seen.failed:
-            raise TimedFault(seen, counted=shape == self._full)
-        return not seen.dropped
 
     def out_of_time(self) -> Ending:
         if self.wrong:
