@@ -8,12 +8,14 @@ import os
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from kernel_contract import Verifier
 from kernel_contract.core.jobs import Doctor
 from kernel_contract.sandbox.syscalls import PR_SET_CHILD_SUBREAPER, prctl
+from kernel_contract.scheduler import service
 from kernel_contract.verifier.parallel import in_order
 
 PROBLEM = """
@@ -63,7 +65,7 @@ def candidate(number: int, on_gpu: bool) -> tuple[str, str, str]:
     return kind, KERNEL.format(**parts), outcome
 
 
-def census(folder: str) -> tuple[int, int, int, float]:
+def census(folder: str, but: Collection[int] = ()) -> tuple[int, int, int, float]:
     """Processes, open descriptors, files and resident megabytes, of this process and all that it has started."""
     parents = {}
     for process in Path("/proc").glob("[0-9]*"):
@@ -71,12 +73,22 @@ def census(folder: str) -> tuple[int, int, int, float]:
             parents[int(process.name)] = int((process / "stat").read_text().rpartition(")")[2].split()[1])
     family, descriptors, pages = [os.getpid()], 0, 0
     for member in family:
-        family += [child for child, parent in parents.items() if parent == member]
+        family += [child for child, parent in parents.items() if parent == member and child not in but]
         with suppress(OSError):
             pages += int(Path(f"/proc/{member}/statm").read_text().split()[1])
             descriptors += len(list(Path(f"/proc/{member}/fd").iterdir()))
     files = sum(len(names) + len(folders) for _, folders, names in os.walk(folder))
     return len(family), descriptors, files, pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def schedulers() -> set[int]:
+    """A GPU's outlives the judge that started it, and ends only after the machine's last one."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if service.__name__.encode() in (process / "cmdline").read_bytes().split(b"\0"):
+                found.add(int(process.name))
+    return found
 
 
 def main() -> None:
@@ -105,7 +117,8 @@ def main() -> None:
                         print(f"{kind} is {verdict.outcome}: {verdict.reason}")
                 figures = found.total(), time.monotonic() - started, *census(folder)
                 print(f"| {' | '.join(f'{figure:,.0f}' for figure in figures)} |", flush=True)
-        processes = census(folder)[0] - 1
+            shared = schedulers()
+        processes = census(folder, but=shared)[0] - 1
         files = [path.name for path in Path(folder).iterdir() if path != task]
     print(f"{dict(found)}\n{misjudged} misjudged. Left after closing: {processes} processes, and the files {files}")
     raise SystemExit(bool(misjudged or processes or files))
