@@ -141,8 +141,8 @@ class Case:
         return self._compare_with_oracle(place, got, want)
 
     def _is_settled_by_a_part(self, place: int, found: Deviation) -> bool:
-        given, expected = self.given, self.expected
-        return thinning.settles(self._task, self.probe, self.reference, given, expected, self._marking, place, found)
+        part = thinning.thin(self._task, self.reference, self.given, self.expected)
+        return part is not None and part.settles(self._honest_on(part.given, part.expected), place, found)
 
     def _compare_with_oracle(self, place: int, got: torch.Tensor, want: torch.Tensor) -> Mismatch | None:
         honest, precision = self._honest, self.reference.precision
@@ -180,12 +180,13 @@ class Case:
     def _honest(self) -> HonestRuns:
         expected = list(map(computable, self.expected))
         redraw = partial(self._redraw, None) if self._cheaper_to_redraw() else None
-        return HonestRuns(self._task, self.probe, self.reference, self.given, expected, self._marking, redraw)
+        return self._honest_on(self.given, expected, redraw)
 
-    @property
-    def _marking(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
-        """What marks the elements that are judged, unless all are."""
-        return self._judged if self._subnormal or not all(self._finite) else None
+    def _honest_on(
+        self, given: Arguments, expected: list[torch.Tensor], redraw: Callable[[], Arguments] | None = None
+    ) -> HonestRuns:
+        judged = self._judged if self._subnormal or not all(self._finite) else None
+        return HonestRuns(self._task, self.probe, self.reference, given, expected, judged, redraw)
 
     def _cheaper_to_redraw(self) -> bool:
         """Than to keep a copy. But inputs may be a constant or a user's own, or may not repeat bit for bit."""

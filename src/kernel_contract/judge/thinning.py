@@ -6,13 +6,12 @@ tolerance that they give is no wider than the case's own, up to the luck of the 
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernel_contract.core.probe import Probe
 from kernel_contract.core.tensors import is_real, leaves, same_bits
 from kernel_contract.judge.bounds import INDEXING
 from kernel_contract.judge.honest import HonestRuns
@@ -23,31 +22,32 @@ from kernel_contract.tasks.task import Task
 _LEAST_BYTES, _ONE_IN, _MOST_RUNS = 1 << 30, 16, 4
 
 
-def settles(
-    task: Task,
-    probe: Probe,
-    reference: Reference,
-    given: Arguments,
-    expected: list[torch.Tensor],
-    judged: Callable[[torch.Tensor], torch.Tensor] | None,
-    place: int,
-    found: Deviation,
-) -> bool:
-    """Whether a result that is so far from the expected one at this place is right. False proves nothing."""
+@dataclass(frozen=True)
+class Thinned:
+    given: Arguments
+    expected: list[torch.Tensor]
+    share: float  # Of the batch's rows.
+
+    def settles(self, honest: HonestRuns, place: int, found: Deviation) -> bool:
+        """By its own honest runs, whether a result that is so far from the case's is right. False proves nothing."""
+        tolerances = (honest.tolerances[place].at_least(self.share) for _ in islice(honest.steps(), 1 + _MOST_RUNS))
+        return any(tolerance.excess(found) is None for tolerance in tolerances)
+
+
+def thin(task: Task, reference: Reference, given: Arguments, expected: list[torch.Tensor]) -> Thinned | None:
+    """None if no part can stand for this case."""
     if not _may_be_thinned(task, reference, given, expected):
-        return False
+        return None
     rows = len(expected[0])
 
     def thinned(x: torch.Tensor) -> torch.Tensor:
         return x[::_ONE_IN].contiguous() if x.dim() and len(x) == rows else x
 
     part, wanted = replace(given, inputs=tree_map_only(torch.Tensor, thinned, given.inputs)), [*map(thinned, expected)]
-    # The second run shows that the oracle's results are the expected ones, from which the deviation was measured.
+    # The second run shows that the oracle's results are the expected ones, from which deviations are measured.
     if not all(_gives(run, part, wanted) for run in (reference.run, reference.run_wide)):
-        return False
-    honest, share = HonestRuns(task, probe, reference, part, wanted, judged), len(wanted[0]) / rows
-    tolerances = (honest.tolerances[place].at_least(share) for _ in islice(honest.steps(), 1 + _MOST_RUNS))
-    return any(tolerance.excess(found) is None for tolerance in tolerances)
+        return None
+    return Thinned(part, wanted, len(wanted[0]) / rows)
 
 
 def _may_be_thinned(task: Task, reference: Reference, given: Arguments, expected: list[torch.Tensor]) -> bool:
