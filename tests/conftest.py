@@ -3,12 +3,16 @@ import os
 
 import pytest
 import torch
+from in_process import judge_with
 from sources import RELU
 from typer.testing import CliRunner
 
 from kernel_contract import Verifier
 from kernel_contract.cli.app import app
 from kernel_contract.core.jobs import Verify
+from kernel_contract.judge import precompiler
+from kernel_contract.judge.room import Room
+from kernel_contract.judge.self_check import SelfCheck
 from kernel_contract.verifier import public
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -69,6 +73,28 @@ def cpu_verifier(verifier):
 def judge(request, write):
     chosen = request.getfixturevalue("cpu_verifier" if request.node.get_closest_marker("cpu") else "verifier")
     return lambda problem, candidate, seed=1: chosen.verify(write(problem), candidate, seed=seed)
+
+
+@pytest.fixture(scope="module")
+def own_judge():
+    with judge_with(memory_limit_gb=2) as judge:
+        yield judge
+
+
+@pytest.fixture
+def rooms(monkeypatch):
+    """The sizes that stages ask room for, on a task whose memory is scarce."""
+    asked, real = [], Room.__init__
+
+    def scarce(room, *arguments, **options):
+        real(room, *arguments, **options)
+        room.scarce = True
+
+    monkeypatch.setattr(Room, "__init__", scarce)
+    monkeypatch.setattr(Room, "hold", lambda room, size, release=None: asked.append(size))
+    monkeypatch.setattr(precompiler, "pays", lambda task, text: True)
+    monkeypatch.setattr(SelfCheck, "before_charging", lambda *arguments: None)  # A control has room of its own.
+    return asked
 
 
 class Borrowed:

@@ -1,0 +1,22 @@
+"""A judge in the test's own process, where it can be watched, and tasks for it."""
+
+from contextlib import closing, contextmanager
+
+import torch
+from sources import problem
+
+from kernel_contract.core.jobs import Verify
+from kernel_contract.core.settings import Settings
+from kernel_contract.judge.judge import Judge
+from kernel_contract.sandbox.fork_server import ForkServer
+
+RELU = problem("torch.relu(x)", top="rows, cols = 4, 32")
+ROWS, COLS = (512, 16384) if torch.cuda.is_available() else (64, 2048)
+LARGE = problem("torch.relu(x)", top=f"rows, cols = {ROWS}, {COLS}")
+
+
+@contextmanager
+def judge_with(**settings):
+    with closing(ForkServer("kernel_contract.runner.main", "0" * torch.cuda.is_available(), lambda: None)) as server:
+        judge = Judge(Settings(baseline="none", **settings), server)
+        yield lambda task, reply: judge.run(Verify("task", task, 1, reply)).verdict
